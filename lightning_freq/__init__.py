@@ -1,0 +1,55 @@
+"""Which frequencies a classifier uses, and which ones break it."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lightning_freq.attacks import APGD, FPGD, FPGDL, StrictPGD
+    from lightning_freq.config import load_config
+    from lightning_freq.data.module import BandDataModule
+    from lightning_freq.errors import InputError, ResultWarning
+    from lightning_freq.models.loading import load_classifier
+    from lightning_freq.runs.evaluate import evaluate
+    from lightning_freq.runs.train import train
+    from lightning_freq.spectral import Band, BandFilter
+    from lightning_freq.training.band_evaluation import BandEvaluation
+
+# Each name is imported on first use, since Lightning, timm and wandb take seconds to load.
+_MODULES = {
+    "APGD": "attacks",
+    "FPGD": "attacks",
+    "FPGDL": "attacks",
+    "StrictPGD": "attacks",
+    "Band": "spectral",
+    "BandFilter": "spectral",
+    "BandDataModule": "data.module",
+    "BandEvaluation": "training.band_evaluation",
+    "InputError": "errors",
+    "ResultWarning": "errors",
+    "evaluate": "runs.evaluate",
+    "load_classifier": "models.loading",
+    "load_config": "config",
+    "train": "runs.train",
+}
+__all__ = [
+    "APGD",
+    "FPGD",
+    "FPGDL",
+    "Band",
+    "BandDataModule",
+    "BandEvaluation",
+    "BandFilter",
+    "InputError",
+    "ResultWarning",
+    "StrictPGD",
+    "evaluate",
+    "load_classifier",
+    "load_config",
+    "train",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -1,0 +1,48 @@
+"""The ways a command ends early or doubts its own numbers."""
+
+import difflib
+import warnings
+from collections.abc import Collection, Iterable
+
+
+class InputError(ValueError):
+    """Something the user gave is wrong. The message says what, and what to do."""
+
+
+class RunError(RuntimeError):
+    """A run cannot go on, though its input was accepted."""
+
+
+class Interrupted(Exception):
+    """A signal ended the run after it had saved its state."""
+
+
+class ResultWarning(UserWarning):
+    """A number may not mean what it seems to."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, ResultWarning, stacklevel=3)
+
+
+def nearest(name: str, valid: Iterable[str]) -> str:
+    """A hint to append to a message, or nothing when no valid name is close."""
+    matches = difflib.get_close_matches(name, list(valid), n=1)
+    return f' Did you mean "{matches[0]}"?' if matches else ""
+
+
+def some(names: Collection[object], shown: int = 5) -> str:
+    """The first few names, quoted, and the count of the rest."""
+    first = ", ".join(f'"{name}"' for name, _ in zip(names, range(shown), strict=False))
+    return first if len(names) <= shown else f"{first} and {len(names) - shown:,} more"
+
+
+def check_choice(key: str, value: str, valid: Collection[str]) -> None:
+    if value not in valid:
+        raise InputError(f'{key} "{value}": expected {", ".join(valid)}.{nearest(value, valid)}')
+
+
+def check_range(key: str, value: float | None, low: float, high: float, hint: str = "") -> None:
+    """Refuse a value outside [low, high], and NaN. None stands for a default and passes."""
+    if value is not None and not low <= value <= high:
+        raise InputError(f"{key}={value}: expected a number from {low:,} to {high:,}.{hint}")

@@ -1,0 +1,18 @@
+"""Bands, the ideal filter and spectra. Radii are in cycles per image."""
+
+from lightning_freq.spectral.band import FULL, Band, parse_bands
+from lightning_freq.spectral.filter import IMAGENET_MEAN, BandFilter, Fill, keep_band
+from lightning_freq.spectral.spectrum import leak, log_spectrum, radial_energy
+
+__all__ = [
+    "FULL",
+    "IMAGENET_MEAN",
+    "Band",
+    "BandFilter",
+    "Fill",
+    "keep_band",
+    "leak",
+    "log_spectrum",
+    "parse_bands",
+    "radial_energy",
+]

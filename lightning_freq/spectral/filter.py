@@ -1,0 +1,114 @@
+"""The ideal filter."""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_freq.errors import InputError
+from lightning_freq.spectral.band import FULL, Band
+
+Fill = float | Sequence[float]
+IMAGENET_MEAN = (0.485, 0.456, 0.406)
+
+# A CPU transforms this many pixels at once, so that the intermediates stay in its cache.
+_CPU_CHUNK_PIXELS = 8 * 224 * 224
+
+
+class BandFilter(nn.Module):
+    """fill + IFFT(FFT(x − fill) ⊙ M) on …×H×W images: differentiable, and never clamped.
+
+    `fill` is one number or one for each channel. It only shows in a band without the mean:
+    a high-passed image sits on it.
+    """
+
+    def __init__(self, band: Band | str, fill: Fill | Tensor = 0.0) -> None:
+        super().__init__()
+        self.band = Band.parse(band)
+        values = torch.as_tensor(fill, dtype=torch.float64).flatten().tolist()
+        self._fill = tuple(values)
+
+    def forward(self, images: Tensor) -> Tensor:
+        if not images.is_floating_point() or images.ndim < 2:
+            raise InputError(
+                f"BandFilter got {images.dtype} of shape {tuple(images.shape)}: expected "
+                "floating-point …×H×W images. Divide 8-bit pixels by 255."
+            )
+        self.band.check(*images.shape[-2:])
+        filtered = keep_band(images, self.band)
+        if self.band.keeps_mean or not any(self._fill):
+            return filtered
+        # A constant lives in the DC bin alone, so the formula reduces to adding it back.
+        if len(self._fill) == 1:
+            return filtered + self._fill[0]
+        if images.shape[-3:-2] != (len(self._fill),):
+            raise InputError(
+                f"fill has {len(self._fill)} values, and the images have shape "
+                f"{tuple(images.shape)}. Give one value, or one for each channel."
+            )
+        return filtered + _constant(self._fill, images.dtype, images.device)
+
+    def extra_repr(self) -> str:
+        return f"{self.band}, fill={self._fill}"
+
+
+def keep_band(images: Tensor, band: Band) -> Tensor:
+    """IFFT(FFT(x) ⊙ M): the orthogonal projection of …×H×W onto a band."""
+    return images if band == FULL else _Projection.apply(images, band)
+
+
+class _Projection(torch.autograd.Function):
+    """A projection is its own adjoint, so the backward pass stores nothing."""
+
+    @staticmethod
+    def forward(ctx: Any, images: Tensor, band: Band) -> Tensor:
+        ctx.band = band
+        height, width = images.shape[-2:]
+        # FFTs in half precision are either missing or limited to powers of two.
+        dtype = torch.promote_types(images.dtype, torch.float32)
+        mask = _half_mask(band, height, width, dtype, images.device)
+        result = images.new_empty(images.shape)
+        planes, targets = images.reshape(-1, height, width), result.view(-1, height, width)
+        step = max(1, _CPU_CHUNK_PIXELS // (height * width) if images.is_cpu else len(planes))
+        for start in range(0, len(planes), step):
+            targets[start : start + step] = _project(planes[start : start + step].to(dtype), mask)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        return keep_band(gradients[0], ctx.band), None
+
+
+def _project(planes: Tensor, mask: Tensor) -> Tensor:
+    height, width = planes.shape[-2:]
+    columns = mask.shape[1]
+    if columns == width // 2 + 1:
+        spectrum = torch.fft.rfft2(planes)
+        torch.view_as_real(spectrum).mul_(mask)
+        return torch.fft.irfft2(spectrum, s=(height, width))
+    # A low band empties most columns, which then need no vertical transform.
+    rows = torch.fft.rfft(planes)
+    spectrum = torch.fft.fft(rows[..., :columns].mT)
+    torch.view_as_real(spectrum).mul_(mask.transpose(0, 1))
+    rows[..., :columns] = torch.fft.ifft(spectrum).mT
+    rows[..., columns:] = 0
+    return torch.fft.irfft(rows, n=width)
+
+
+@lru_cache(maxsize=256)
+def _half_mask(
+    band: Band, height: int, width: int, dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    """H×columns×2, for the real and imaginary parts. A low band's has only its own columns."""
+    is_low = band.kind != "bs" and band.high <= width / 4
+    columns = max(1, math.ceil(band.high)) if is_low else width // 2 + 1
+    mask = band.mask(height, width)[:, :columns, None].expand(-1, -1, 2)
+    return mask.to(device, dtype).contiguous()
+
+
+@lru_cache(maxsize=16)
+def _constant(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.tensor(values, dtype=dtype, device=device)[:, None, None]
