@@ -1,0 +1,1 @@
+"""From files to batches: sources, labels, the sampler and the LightningDataModule."""

@@ -1,0 +1,47 @@
+from dataclasses import dataclass
+
+from lightning_freq.errors import check_choice, check_range
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    path: str | None = None
+    """The data folder."""
+    builtin: str | None = None
+    """The data to use when there is no path: `demo` is generated, `imagenette` is downloaded."""
+    labels: str | None = None
+    """A label file, for images that are not in class folders."""
+    file_column: str | None = None
+    """The label file's column of file names. Needed when it has more than two columns."""
+    label_column: str | None = None
+    """The label file's column of labels."""
+    first_label: int = 0
+    """The number of the first class, where classes are numbers: 0 or 1."""
+    class_map: str | None = None
+    """For `eval`: a table of two columns, a class of the data and the model's output for it."""
+    size: int | None = None
+    """The side of the images. By default 224 in `train`, and the model's own in `eval`."""
+    batch_size: int | None = None
+    """Images in a batch, over all processes. By default 512 in `train`; 64 a process in `eval`."""
+    workers: int | None = None
+    """Loader workers for each process. By default up to 8, as the cores allow."""
+    min_crop_area: float = 0.08
+    """The smallest share of an image that a training crop covers."""
+    val_fraction: float = 0.1
+    """The share of each class that `train` holds out when the data has no validation split."""
+    skip_damaged: bool = False
+    """Leave out and count the images that cannot be read. By default one stops the run."""
+
+    def __post_init__(self) -> None:
+        if self.builtin is not None:
+            check_choice("data.builtin", self.builtin, ("demo", "imagenette"))
+        check_range("data.first_label", self.first_label, 0, 1)
+        check_range("data.size", self.size, 8, 4096)
+        check_range("data.batch_size", self.batch_size, 1, 1_000_000)
+        check_range("data.workers", self.workers, 0, 256)
+        check_range("data.min_crop_area", self.min_crop_area, 0.001, 1)
+        check_range("data.val_fraction", self.val_fraction, 0.001, 0.9)
+
+    @property
+    def is_demo(self) -> bool:
+        return self.path is None and self.builtin == "demo"

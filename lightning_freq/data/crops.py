@@ -1,0 +1,82 @@
+"""From a decoded image to 3×S×S uint8. All randomness comes from the generator passed in."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.nn import functional as F
+
+Crop = Callable[[Image.Image, np.random.Generator], Tensor]
+RECIPE_CROP_PCT = 224 / 232
+_ASPECT_RATIOS = (3 / 4, 4 / 3)
+
+
+def _tensor(image: Image.Image) -> Tensor:
+    return torch.from_numpy(np.array(image)).permute(2, 0, 1)
+
+
+@dataclass(frozen=True)
+class CenterCrop:
+    """timm's validation crop: resize the short side to size / crop_pct, and take the centre."""
+
+    size: int
+    crop_pct: float = RECIPE_CROP_PCT
+    interpolation: str = "bilinear"
+    squash: bool = False
+    """Resize both sides, and so change the aspect ratio."""
+
+    def __call__(self, image: Image.Image, _generator: object = None) -> Tensor:
+        short = math.floor(self.size / self.crop_pct + 1e-9)
+        starts, ends = [], []
+        for side in image.size:
+            resized = short if self.squash else int(short * side / min(image.size))
+            start = round((resized - self.size) / 2)
+            starts.append(start * side / resized)
+            ends.append((start + self.size) * side / resized)
+        # Resizing only the box gives the same pixels, and stays small for a long thin image.
+        box = (starts[0], starts[1], ends[0], ends[1])
+        resample = Image.Resampling[self.interpolation.upper()]
+        return _tensor(image.resize((self.size, self.size), resample, box))
+
+
+@dataclass(frozen=True)
+class RandomCrop:
+    """The usual random resized crop and horizontal flip."""
+
+    size: int
+    min_area: float
+
+    def __call__(self, image: Image.Image, generator: np.random.Generator) -> Tensor:
+        patch = _tensor(image.crop(self._box(*image.size, generator)))
+        # Torch's uint8 kernel is Pillow's antialiased bilinear filter, vectorised.
+        resized = F.interpolate(patch[None], self.size, mode="bilinear", antialias=True)[0]
+        planar = resized.contiguous()
+        return planar.flip(2) if generator.random() < 0.5 else planar
+
+    def _box(
+        self, width: int, height: int, generator: np.random.Generator
+    ) -> tuple[int, int, int, int]:
+        narrowest, widest = _ASPECT_RATIOS
+        for _ in range(10):
+            area = width * height * generator.uniform(self.min_area, 1)
+            ratio = math.exp(generator.uniform(math.log(narrowest), math.log(widest)))
+            w, h = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
+            if 0 < w <= width and 0 < h <= height:
+                left, top = map(int, generator.integers((width - w + 1, height - h + 1)))
+                return left, top, left + w, top + h
+        w, h = min(width, round(height * widest)), min(height, round(width / narrowest))
+        left, top = (width - w) // 2, (height - h) // 2
+        return left, top, left + w, top + h
+
+
+def circular_shift(image: Image.Image, generator: np.random.Generator) -> Tensor:
+    """The demo's augmentation, which changes phases and moves no frequency."""
+    return _tensor(image).roll(generator.integers(image.size[::-1]).tolist(), dims=(1, 2))
+
+
+def whole_image(image: Image.Image, _generator: object = None) -> Tensor:
+    return _tensor(image)

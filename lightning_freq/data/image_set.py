@@ -1,0 +1,98 @@
+"""A labelled set of images, and the seeded ways to take a part of it."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+from PIL import Image
+
+from lightning_freq.errors import InputError, some
+
+_ROWS_AT_ONCE = 1 << 16
+
+
+@dataclass(frozen=True)
+class ImageSet:
+    """Only flat arrays grow with the images, so forked workers share them without a copy."""
+
+    ids: pa.Array
+    """A name for each image that does not change when the data moves."""
+    labels: np.ndarray
+    """Each image's position in `classes`."""
+    classes: tuple[str, ...]
+    read: Callable[[str], Image.Image]
+    """Decodes the image with this id to 8-bit RGB."""
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def take(self, rows: np.ndarray) -> "ImageSet":
+        return replace(self, ids=self.ids.take(rows), labels=self.labels[rows])
+
+    def relabel(self, outputs: Sequence[int], classes: Sequence[str]) -> "ImageSet":
+        """The same images, with class i now at position `outputs[i]` of `classes`."""
+        labels = np.asarray(outputs, dtype=np.int32)[self.labels]
+        return replace(self, labels=labels, classes=tuple(classes))
+
+    def balanced(self, seed: int, limit: int | None = None) -> "ImageSet":
+        """The images in an order of which every prefix is a seeded, class-balanced subset."""
+        return self.take(balanced_order(self.labels, self._lots(seed))[:limit])
+
+    def split(self, val_fraction: float, seed: int) -> tuple["ImageSet", "ImageSet"]:
+        """A seeded, stratified split that leaves each class on both sides."""
+        counts = np.bincount(self.labels, minlength=len(self.classes))
+        if single := [name for name, count in zip(self.classes, counts, strict=True) if count == 1]:
+            raise InputError(
+                f"the data has no validation split, and class {some(single)} has one image, too "
+                "few to split. Add images, or give train and val folders."
+            )
+        held_out = np.clip(np.round(counts * val_fraction), 1, counts - 1)
+        is_val = _rank_in_class(self.labels, self._lots(seed)) < held_out[self.labels]
+        return self.take(np.flatnonzero(~is_val)), self.take(np.flatnonzero(is_val))
+
+    def fingerprint(self) -> str:
+        """Changes when an image is added, removed, renamed, reordered or relabelled."""
+        digest = hashlib.sha256(self.labels.astype("<i4").tobytes())
+        for ids in self._slices():
+            digest.update("\0".join(ids.to_pylist()).encode())
+        return f"{len(self):,} images ({digest.hexdigest()[:10]})"
+
+    def _lots(self, seed: int) -> np.ndarray:
+        """Drawn from the bare file name, so that every layout of the data gives one subset."""
+        stems = (pc.replace_substring_regex(ids, r"^.*/|\.[^./]*$", "") for ids in self._slices())
+        return np.concatenate([draw_lots(stem.to_pylist(), seed) for stem in stems])
+
+    def _slices(self) -> Iterator[pa.Array]:
+        for start in range(0, len(self), _ROWS_AT_ONCE):
+            yield self.ids.slice(start, _ROWS_AT_ONCE)
+
+
+class Source(Protocol):
+    """A data set as it is stored. Data without a validation split is all in `train`."""
+
+    def train(self) -> ImageSet | None: ...
+
+    def val(self) -> ImageSet | None: ...
+
+
+def draw_lots(names: Sequence[str], seed: int) -> np.ndarray:
+    """A pseudo-random number for each name, which depends on that name and the seed alone."""
+    return pd.util.hash_array(np.array(names, dtype=object), hash_key=f"{seed:016x}")
+
+
+def balanced_order(labels: np.ndarray, lots: np.ndarray) -> np.ndarray:
+    """One image of each class, then a second of each, and so on."""
+    return np.lexsort((lots, _rank_in_class(labels, lots)))
+
+
+def _rank_in_class(labels: np.ndarray, lots: np.ndarray) -> np.ndarray:
+    order = np.lexsort((lots, labels))
+    ordered = labels[order]
+    rank = np.empty(len(labels), dtype=np.int64)
+    rank[order] = np.arange(len(labels)) - np.searchsorted(ordered, ordered)
+    return rank

@@ -1,0 +1,129 @@
+"""Lists the images under a folder, and remembers the list until a folder changes."""
+
+import hashlib
+import json
+import logging
+import os
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import pyarrow as pa
+from filelock import FileLock
+from platformdirs import user_cache_path
+from tqdm import tqdm
+
+from lightning_freq.errors import InputError
+
+EXTENSIONS = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif", ".heic", ".heif", ".jp2"),
+    *(".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".pbm"),
+)
+# A folder changed this recently can change again without its timestamp moving.
+_SETTLE_NS = 2_000_000_000
+_REPORT_EVERY = 200_000
+
+log = logging.getLogger(__name__)
+
+
+def cache_folder() -> Path:
+    return user_cache_path("lightning_freq")
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith(".") or name == "__MACOSX"
+
+
+def subfolders(folder: Path) -> list[str]:
+    with os.scandir(folder) as entries:
+        return sorted(entry.name for entry in entries if _is_folder(entry))
+
+
+def list_images(folder: Path) -> pa.Array:
+    """The paths of all images, relative to the folder, in a fixed order."""
+    key = hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()[:24]
+    cache = cache_folder() / "index" / f"{key}.arrow"
+    lock = FileLock(cache.with_suffix(".lock"))
+    # Without a cache that can be written, each start lists the files again.
+    with suppress(OSError):
+        cache.parent.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    try:
+        paths = _read_cache(cache, folder)
+        if paths is None:
+            paths = _scan(folder, cache)
+        return paths
+    finally:
+        lock.release()
+
+
+def _read_cache(cache: Path, folder: Path) -> pa.Array | None:
+    with suppress(OSError, pa.ArrowException):
+        table = pa.ipc.open_file(pa.memory_map(str(cache))).read_all()
+        stamps = json.loads(table.schema.metadata[b"stamps"])
+        if all(_stamp(folder / name) == stamp for name, stamp in stamps.items()):
+            return table["path"].chunk(0)
+    return None
+
+
+def _scan(folder: Path, cache: Path) -> pa.Array:
+    settled = time.time_ns() - _SETTLE_NS
+    stamps: dict[str, list[int]] = {}
+    chunks = [pa.array([], pa.string())]
+    count = 0
+    with tqdm(desc=f"Indexing {folder}", unit=" images", delay=1, leave=False, disable=None) as bar:
+        for paths in _walk(folder, "", stamps, frozenset()):
+            chunks.append(paths)
+            bar.update(len(paths))
+            before, count = count, count + len(paths)
+            if bar.disable and count // _REPORT_EVERY > before // _REPORT_EVERY:
+                log.info(f"Indexing {folder}: {count:,} images so far")
+    paths = pa.concat_arrays(chunks)
+    if count and all(changed < settled for _, changed in stamps.values()):
+        table = pa.table({"path": paths}, metadata={"stamps": json.dumps(stamps)})
+        partial = cache.with_suffix(".partial")
+        with suppress(OSError):
+            with pa.ipc.new_file(str(partial), table.schema) as writer:
+                writer.write_table(table)
+            partial.replace(cache)
+    return paths
+
+
+def _walk(
+    root: Path, prefix: str, stamps: dict[str, list[int]], parents: frozenset[Path]
+) -> Iterator[pa.Array]:
+    folder = root / prefix
+    if (real := folder.resolve()) in parents:
+        raise InputError(f"{folder} is a link to a folder that contains it. Remove the link.")
+    stamps[prefix] = _stamp(folder)
+    files, folders = [], []
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if _is_folder(entry):
+                folders.append(entry.name)
+            elif entry.name.lower().endswith(EXTENSIONS) and not is_hidden(entry.name):
+                files.append(prefix + entry.name)
+    try:
+        yield pa.array(sorted(files), pa.string())
+    except UnicodeError as error:
+        raise InputError(f"{folder} holds a name that is not UTF-8: {error!r}.") from error
+    for name in sorted(folders):
+        yield from _walk(root, f"{prefix}{name}/", stamps, parents | {real})
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    if is_hidden(entry.name):
+        return False
+    # Following a million links to images would cost a million calls to stat.
+    if entry.name.lower().endswith(EXTENSIONS):
+        return entry.is_dir(follow_symlinks=False)
+    if entry.is_symlink() and not os.path.exists(entry):
+        raise InputError(f"{entry.path} is a broken link, and may be a class. Mend or remove it.")
+    return entry.is_dir()
+
+
+def _stamp(folder: Path) -> list[int]:
+    """Unlike the modification time, the change time cannot be set back by tar or rsync."""
+    status = folder.stat()
+    return [status.st_ino, status.st_ctime_ns]

@@ -1,0 +1,97 @@
+"""The workers' side: decode and crop to uint8, and nothing more."""
+
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, default_collate
+
+from lightning_freq import signals
+from lightning_freq.data.crops import Crop
+from lightning_freq.data.decode import DamagedImage
+from lightning_freq.data.image_set import ImageSet
+
+_REPLACEMENT_TRIES = 100
+
+
+class Loaded(NamedTuple):
+    """One image or, once collated, a batch of them."""
+
+    pixels: Tensor
+    labels: Any
+    ids: Any
+    damage: Any
+    """Why the image could not be read, or "". Raised in a worker, it would gain a traceback."""
+    lots: Any
+    """A uniform draw that picks the image's random band."""
+
+
+@dataclass(frozen=True)
+class CroppedImages(Dataset[Loaded]):
+    """Indexed by position, or by (epoch, position) for training."""
+
+    images: ImageSet
+    crop: Crop
+    size: int
+    seed: int = 0
+    skip_damaged: bool = False
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def __getitem__(self, key: int | tuple[int, int]) -> Loaded:
+        epoch, index = key if isinstance(key, tuple) else (0, key)
+        generator = np.random.default_rng((self.seed, epoch, index, 1))
+        loaded = self._load(index, generator)
+        if loaded.damage and self.skip_damaged and isinstance(key, tuple):
+            # A training batch must stay full, so another image stands in.
+            for other in generator.integers(len(self), size=_REPLACEMENT_TRIES):
+                if not (stand_in := self._load(int(other), generator)).damage:
+                    return stand_in._replace(damage=loaded.damage)
+            raise DamagedImage(f"nearly every training image is damaged. {loaded.damage}")
+        return loaded
+
+    def _load(self, index: int, generator: np.random.Generator) -> Loaded:
+        name, label = self.images.ids[index].as_py(), int(self.images.labels[index])
+        try:
+            pixels, damage = self.crop(self.images.read(name), generator), ""
+        except DamagedImage as error:
+            pixels, damage = torch.zeros(3, self.size, self.size, dtype=torch.uint8), str(error)
+        return Loaded(pixels.contiguous(), label, name, damage, generator.random())
+
+
+def refuse_damage(damage: Sequence[str]) -> None:
+    if found := next(filter(None, damage), None):
+        raise DamagedImage(
+            f"{found} Replace the file and repeat the command, or add data.skip_damaged=true."
+        )
+
+
+def to_pixels(levels: Tensor) -> Tensor:
+    """uint8 to float32 in [0, 1]."""
+    return levels.float().div_(255)
+
+
+def default_workers(processes: int, on_cpu: bool) -> int:
+    """On a CPU with few cores, a worker only stalls the threads of the model."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    share = cores // processes
+    return min(8, share // 4 if on_cpu else max(1, share - 1))
+
+
+def make_loader(dataset: Dataset[Any], workers: int, **options: Any) -> DataLoader[Any]:
+    return DataLoader(
+        dataset,
+        num_workers=workers,
+        worker_init_fn=signals.ignore_in_worker,
+        # Forked workers share the index; any other kind gets a copy of it.
+        multiprocessing_context="fork" if workers and sys.platform == "linux" else None,
+        # Its own generator, so that making a loader leaves torch's global one alone.
+        generator=torch.Generator(),
+        **{"collate_fn": default_collate, "pin_memory": torch.cuda.is_available()} | options,
+    )

@@ -1,0 +1,181 @@
+"""The LightningDataModule: workers crop to uint8, and the device converts and filters."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from os import PathLike, fspath
+from typing import Any, NamedTuple
+
+import torch
+from lightning.pytorch import LightningDataModule
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from lightning_freq.data.config import DataConfig
+from lightning_freq.data.crops import CenterCrop, RandomCrop, circular_shift, whole_image
+from lightning_freq.data.image_set import ImageSet
+from lightning_freq.data.loading import (
+    CroppedImages,
+    Loaded,
+    default_workers,
+    make_loader,
+    refuse_damage,
+    to_pixels,
+)
+from lightning_freq.data.sampler import EpochSampler
+from lightning_freq.data.sources import training_images
+from lightning_freq.errors import InputError
+from lightning_freq.spectral import IMAGENET_MEAN, Band, BandFilter, Fill, parse_bands
+
+DEFAULT_SIZE = 224
+DEFAULT_BATCH_SIZE = 512
+
+log = logging.getLogger(__name__)
+
+
+class Batch(NamedTuple):
+    inputs: Tensor
+    """N×3×S×S, through the training band."""
+    pixels: Tensor
+    """The same images unfiltered, in [0, 1]."""
+    labels: Tensor
+    ids: Sequence[str]
+
+
+class BandDataModule(LightningDataModule):
+    """Gives a `Batch` of images seen through `band`, or through one of `random_bands` each.
+
+    `data` is a folder or a `DataConfig`, and None means the synthetic demo. Further keywords are
+    fields of `DataConfig`, such as `size` and the global `batch_size`. `limit` takes a
+    class-balanced subset of the training images.
+    """
+
+    def __init__(
+        self,
+        data: str | PathLike[str] | DataConfig | None = None,
+        band: Band | str = "full",
+        *,
+        fill: Fill = IMAGENET_MEAN,
+        seed: int = 0,
+        limit: int | None = None,
+        random_bands: Sequence[Band | str] = (),
+        **settings: Any,
+    ) -> None:
+        super().__init__()
+        if not isinstance(data, DataConfig):
+            data = DataConfig(builtin="demo") if data is None else DataConfig(path=fspath(data))
+        self.config = replace(data, **settings)
+        self.band, self.fill, self.seed, self.limit = Band.parse(band), fill, seed, limit
+        self.size = self.config.size or DEFAULT_SIZE
+        self.batch_size = self.config.batch_size or DEFAULT_BATCH_SIZE
+        self.random_bands = parse_bands(random_bands)
+        for named in (self.band, *self.random_bands):
+            named.check(self.size, self.size)
+        self.start = (0, 0)
+        """The epoch, and the step within it, at which training resumes."""
+        self.skipped = 0
+        """How many damaged training images this process has replaced."""
+
+    @cached_property
+    def splits(self) -> tuple[ImageSet, ImageSet]:
+        train, val = training_images(self.config, self.size, self.seed)
+        return train if self.limit is None else train.balanced(self.seed, self.limit), val
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return self.splits[0].classes
+
+    @property
+    def steps_per_epoch(self) -> int:
+        """Images that do not fill a last batch wait for another epoch's order."""
+        images = len(self.splits[0])
+        if images < self.batch_size:
+            raise InputError(
+                f"data.batch_size={self.batch_size} is more than the {images:,} training images. "
+                "Choose a smaller one."
+            )
+        return images // self.batch_size
+
+    def train_dataloader(self) -> DataLoader[Loaded]:
+        rank, world_size, accumulation = self._placement()
+        if self.steps_per_epoch and self.batch_size % (world_size * accumulation):
+            raise InputError(
+                f"data.batch_size={self.batch_size} cannot be split evenly among {world_size} "
+                f"processes and {accumulation} accumulated batches. Choose a multiple of "
+                f"{world_size * accumulation}."
+            )
+        config, images = self.config, self.splits[0]
+        crop = circular_shift if config.is_demo else RandomCrop(self.size, config.min_crop_area)
+        return make_loader(
+            CroppedImages(images, crop, self.size, self.seed, config.skip_damaged),
+            self._workers(),
+            batch_size=self.batch_size // (world_size * accumulation),
+            sampler=EpochSampler(
+                len(images), self.batch_size, self.seed, rank, world_size, self.start
+            ),
+            persistent_workers=self._workers() > 0,
+        )
+
+    def val_dataloader(self) -> DataLoader[Loaded]:
+        _, world_size, accumulation = self._placement()
+        crop = whole_image if self.config.is_demo else CenterCrop(self.size)
+        return make_loader(
+            CroppedImages(self.splits[1], crop, self.size, self.seed, self.config.skip_damaged),
+            self._workers(),
+            batch_size=max(1, self.batch_size // (world_size * accumulation)),
+        )
+
+    def test_dataloader(self) -> DataLoader[Loaded]:
+        return self.val_dataloader()
+
+    def transfer_batch_to_device(self, batch: Any, device: torch.device, index: int) -> Any:
+        return batch._replace(
+            pixels=batch.pixels.to(device, non_blocking=True),
+            labels=batch.labels.to(device, non_blocking=True),
+        )
+
+    def on_after_batch_transfer(self, batch: Loaded, dataloader_idx: int = 0) -> Batch:
+        training = self.trainer is None or self.trainer.training
+        if any(batch.damage):
+            batch = self._without_damage(batch, training)
+        pixels = to_pixels(batch.pixels)
+        if training and self.random_bands:
+            inputs = self._through_random_bands(pixels, batch.lots)
+        else:
+            inputs = BandFilter(self.band, self.fill)(pixels)
+        return Batch(inputs, pixels, batch.labels, batch.ids)
+
+    def _through_random_bands(self, pixels: Tensor, lots: Tensor) -> Tensor:
+        choices = (lots * len(self.random_bands)).long()
+        inputs = torch.empty_like(pixels)
+        for choice in choices.unique().tolist():
+            rows = (choices == choice).nonzero()[:, 0].to(pixels.device)
+            inputs[rows] = BandFilter(self.random_bands[choice], self.fill)(pixels[rows])
+        return inputs
+
+    def _without_damage(self, batch: Loaded, training: bool) -> Loaded:
+        if not self.config.skip_damaged:
+            refuse_damage(batch.damage)
+        for damage in filter(None, batch.damage):
+            log.warning(f"Skipped: {damage}")
+            self.skipped += training
+        if training:
+            return batch
+        rows = [row for row, damage in enumerate(batch.damage) if not damage]
+        ids = [batch.ids[row] for row in rows]
+        return batch._replace(pixels=batch.pixels[rows], labels=batch.labels[rows], ids=ids)
+
+    def _placement(self) -> tuple[int, int, int]:
+        if self.trainer is None:
+            return 0, 1, 1
+        trainer = self.trainer
+        return trainer.global_rank, trainer.world_size, trainer.accumulate_grad_batches
+
+    def _workers(self) -> int:
+        if self.config.workers is not None:
+            return self.config.workers
+        if self.trainer is None:
+            return 0
+        on_cpu = self.trainer.strategy.root_device.type == "cpu"
+        return default_workers(self.trainer.num_devices, on_cpu)

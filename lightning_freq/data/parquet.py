@@ -1,0 +1,107 @@
+"""Data stored as a downloaded Hugging Face image data set: Parquet files of encoded images."""
+
+import io
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from PIL import Image
+
+from lightning_freq.data.classes import as_wordnet_ids, encode_labels
+from lightning_freq.data.config import DataConfig
+from lightning_freq.data.decode import decode
+from lightning_freq.data.folders import TEST_NAMES, TRAIN_NAMES, VAL_NAMES, pick_split
+from lightning_freq.data.image_set import ImageSet
+from lightning_freq.data.index import is_hidden, subfolders
+from lightning_freq.errors import InputError, some
+
+_SPLIT = re.compile(rf"(?:^|[/_-])({'|'.join(TRAIN_NAMES + VAL_NAMES + TEST_NAMES)})[/_.-]", re.I)
+
+
+def parquet_files(root: Path) -> list[Path]:
+    """The Parquet files where the Hub puts them: at the top, or one folder down."""
+    folders = [root, *(root / name for name in subfolders(root)[:20])]
+    files = (file for folder in folders for file in folder.glob("*.parquet"))
+    return sorted(f for f in files if not is_hidden(f.name) and f.name != "records.parquet")
+
+
+@dataclass(frozen=True)
+class _Rows:
+    """Reads the image whose id starts with its row, as in "validation/17/name.JPEG"."""
+
+    dataset: Any
+    column: str
+
+    def __call__(self, image: str) -> Image.Image:
+        row = int(image.split("/")[1])
+        return decode(io.BytesIO(self.dataset[row][self.column]["bytes"] or b""), image)
+
+
+class ParquetSource:
+    def __init__(self, root: Path, config: DataConfig) -> None:
+        self._root, self._config = root, config
+        self._files: dict[str, list[Path]] = {}
+        for file in parquet_files(root):
+            split = _SPLIT.search(file.relative_to(root).as_posix())
+            self._files.setdefault(split[1] if split else "train", []).append(file)
+        for split, files in self._files.items():
+            if len(folders := {file.parent.name for file in files}) > 1:
+                raise InputError(
+                    f'{root} has split "{split}" in each of {some(sorted(folders))}. '
+                    "Give one of those folders as data.path."
+                )
+
+    def train(self) -> ImageSet | None:
+        return self._load(TRAIN_NAMES)
+
+    def val(self) -> ImageSet | None:
+        return self._load(VAL_NAMES) or self._load(TEST_NAMES)
+
+    def _load(self, names: tuple[str, ...]) -> ImageSet | None:
+        split = pick_split(list(self._files), names, self._root)
+        if split is None:
+            return None
+        try:
+            import datasets
+        except ImportError as error:
+            raise InputError(
+                f"{self._root} holds Parquet files, which need the datasets extra: "
+                'pip install ".[datasets]" in the lightning_freq checkout.'
+            ) from error
+        try:
+            dataset = datasets.Dataset.from_parquet([str(file) for file in self._files[split]])
+        except (pa.ArrowException, datasets.exceptions.DatasetsError) as error:
+            reason = error.__cause__ or error
+            raise InputError(f'{self._root}: split "{split}" cannot be read: {reason}') from error
+        features = dataset.features
+        images = self._column(features, datasets.Image, "file_column", "image")
+        labels = self._column(features, datasets.ClassLabel, "label_column", "label")
+        values = self._labels(dataset.data.column(labels).combine_chunks(), features[labels], split)
+        codes, classes = encode_labels(values, self._config.first_label)
+        paths = pc.struct_field(dataset.data.column(images), "path").to_pylist()
+        ids = [f"{split}/{row}/{Path(path or str(row)).name}" for row, path in enumerate(paths)]
+        rows = _Rows(dataset.cast_column(images, datasets.Image(decode=False)), images)
+        return ImageSet(pa.array(ids), codes, classes, rows)
+
+    def _column(self, features: dict[str, Any], kind: type, key: str, usual: str) -> str:
+        given = getattr(self._config, key)
+        typed = [name for name, feature in features.items() if isinstance(feature, kind)]
+        name = given or (typed[0] if len(typed) == 1 else usual)
+        if name not in features:
+            raise InputError(
+                f"{self._root} has columns {some(features, 20)}. "
+                f"Name the one with the {usual}s as data.{key}."
+            )
+        return name
+
+    def _labels(self, values: pa.Array, feature: Any, split: str) -> pa.Array:
+        if values.null_count or (
+            pa.types.is_integer(values.type) and pc.min(values).as_py() < 0  # the Hub's "unknown"
+        ):
+            raise InputError(f'{self._root}: split "{split}" has images without a label.')
+        if hasattr(feature, "names"):
+            return pa.array(as_wordnet_ids(feature.names)).take(values)
+        return values.cast(pa.string())

@@ -1,0 +1,40 @@
+"""The training order: a pure function of seed and epoch, whatever the number of processes."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from torch.utils.data import DistributedSampler
+
+
+class EpochSampler(DistributedSampler[tuple[int, int]]):
+    """Yields (epoch, index) for one process's share of each global batch.
+
+    It is a DistributedSampler only so that Lightning does not wrap it in another. `start` is
+    the (epoch, step within it) to resume at. It comes at construction because Lightning starts
+    the workers before it first calls `set_epoch`. The length stays that of a whole epoch, since
+    Lightning reads it once.
+    """
+
+    def __init__(
+        self,
+        images: int,
+        batch_size: int,
+        seed: int,
+        rank: int = 0,
+        world_size: int = 1,
+        start: tuple[int, int] = (0, 0),
+    ) -> None:
+        self.images, self.batch_size, self.seed = images, batch_size, seed
+        self.rank, self.num_replicas = rank, world_size
+        self.start = start
+        self.epoch = start[0]
+
+    def __len__(self) -> int:
+        return self.images // self.batch_size * self.batch_size // self.num_replicas
+
+    def __iter__(self) -> Iterator[tuple[int, int]]:
+        epoch = self.epoch
+        order = np.random.default_rng((self.seed, epoch)).permutation(self.images)
+        first = self.start[1] * self.batch_size if epoch == self.start[0] else 0
+        share = order[first + self.rank : len(self) * self.num_replicas : self.num_replicas]
+        return ((epoch, int(index)) for index in share)

@@ -1,0 +1,1 @@
+"""Backbones, and the classifier that takes pixels in [0, 1]."""

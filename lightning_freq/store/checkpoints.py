@@ -1,0 +1,83 @@
+"""Checkpoint files: plain tensors and values, so that they load with `weights_only`."""
+
+import io
+import logging
+import pickle
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lightning_freq.errors import InputError
+from lightning_freq.store.files import FORMAT_VERSION, check_version, replacing
+
+Checkpoint = dict[str, Any]
+VERSION_KEY = "lightning_freq_format"
+
+log = logging.getLogger(__name__)
+
+
+class DamagedFile(InputError):
+    pass
+
+
+def read_torch_file(path: Path) -> Any:
+    """Load a file that torch saved, without running any code from it."""
+    with path.open("rb") as file:
+        try:
+            # torch.load ignores the checksums that torch.save writes.
+            if zipfile.is_zipfile(file) and (member := zipfile.ZipFile(file).testzip()):
+                raise zipfile.BadZipFile(f"bad checksum in {member}")
+            file.seek(0)
+            content = torch.load(file, map_location="cpu", weights_only=True)
+        except pickle.UnpicklingError as error:
+            raise DamagedFile(
+                f"{path} is damaged, or holds Python objects, which are not safe to load. "
+                "Save the model's state_dict() alone."
+            ) from error
+        except Exception as error:
+            raise DamagedFile(f"{path} is damaged, or is not a file of weights.") from error
+    if isinstance(content, dict) and VERSION_KEY in content:
+        check_version(content[VERSION_KEY], path)
+    return content
+
+
+class Checkpoints:
+    """`last.ckpt`, the one before it, and the one with the best validation accuracy."""
+
+    def __init__(self, folder: Path) -> None:
+        self.last = folder / "last.ckpt"
+        self.previous = folder / "previous.ckpt"
+        self.best = folder / "best.ckpt"
+
+    def save(self, checkpoint: Checkpoint, *, is_best: bool = False) -> None:
+        # Through memory, because torch.save hides a full disk behind an unrelated error.
+        buffer = io.BytesIO()
+        torch.save({VERSION_KEY: FORMAT_VERSION, **checkpoint}, buffer)
+        if is_best:
+            with replacing(self.best) as file:
+                file.write(buffer.getbuffer())
+        with replacing(self.last, keep_old_as=self.previous) as file:
+            file.write(buffer.getbuffer())
+
+    def exist(self) -> bool:
+        return self.last.exists() or self.previous.exists()
+
+    def load_newest(self) -> Checkpoint | None:
+        """The checkpoint to resume from, or None for a run that has saved none."""
+        if not self.last.exists():
+            return read_torch_file(self.previous) if self.previous.exists() else None
+        try:
+            return read_torch_file(self.last)
+        except DamagedFile:
+            if not self.previous.exists():
+                raise DamagedFile(
+                    f"{self.last} is damaged, and there is no previous checkpoint. "
+                    "Delete it to start again, or give another out=FOLDER."
+                ) from None
+        checkpoint = read_torch_file(self.previous)
+        log.warning(f"{self.last} is damaged. Falling back to {self.previous.name}.")
+        # Out of the way, or the next save would put it in the place of the good one.
+        self.last.replace(self.last.with_suffix(".damaged"))
+        return checkpoint
