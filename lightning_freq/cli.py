@@ -1,0 +1,197 @@
+"""The command line. Each command imports what it needs, so that `--help` is instant."""
+
+import argparse
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lightning_freq.errors import InputError, Interrupted, ResultWarning, RunError
+
+if TYPE_CHECKING:
+    from lightning_freq.config import Config
+
+EXIT_FAILED, EXIT_BAD_INPUT, EXIT_UNFINISHED = 1, 2, 143
+
+log = logging.getLogger("lightning_freq")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    # Settings may stand on both sides of an option, which argparse alone does not allow.
+    arguments, rest = parser.parse_known_args(argv)
+    if rest and (not hasattr(arguments, "settings") or any(word[:1] == "-" for word in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}. Settings are typed key=value.")
+    arguments.settings = [*getattr(arguments, "settings", []), *rest]
+    _quieten()
+    try:
+        return arguments.command(arguments) or 0
+    except (InputError, RunError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return EXIT_BAD_INPUT if isinstance(error, InputError) else EXIT_FAILED
+    except (Interrupted, KeyboardInterrupt):
+        print("Stopped before the end. Repeat the command to resume.", file=sys.stderr)
+        return EXIT_UNFINISHED
+
+
+def _train(arguments: argparse.Namespace) -> None:
+    from lightning_freq.runs.train import train
+
+    config = _config(arguments)
+    if config.data.path is None and config.data.builtin is None and not _has_preset(arguments):
+        log.info("No data and no preset were given, so the demo preset runs.")
+        arguments.config.insert(0, "demo")
+        config = _config(arguments)
+    train(config)
+
+
+def _eval(arguments: argparse.Namespace) -> None:
+    from lightning_freq.runs.evaluate import evaluate
+
+    evaluate(_config(arguments))
+
+
+def _study(arguments: argparse.Namespace) -> int:
+    from lightning_freq.config import read_layers
+    from lightning_freq.settings_text import from_argument
+    from lightning_freq.studies.definition import load_study
+    from lightning_freq.studies.runner import list_runs, run_study
+
+    settings = [*read_layers(arguments.config), *map(from_argument, arguments.settings)]
+    study = load_study(arguments.name, settings)
+    return list_runs(study) if arguments.list else run_study(study, arguments.index)
+
+
+def _report(arguments: argparse.Namespace) -> None:
+    from lightning_freq.studies.runner import redraw
+
+    print(f"Report: {redraw(arguments.folder.expanduser(), export=arguments.export)}")
+
+
+def _compare(arguments: argparse.Namespace) -> None:
+    from lightning_freq.runs.compare import print_comparison
+
+    print_comparison(arguments.first, arguments.second)
+
+
+def _show(arguments: argparse.Namespace) -> None:
+    from lightning_freq.runs.show import show
+
+    print(f"Picture: {show(arguments.image.expanduser(), _config(arguments))}")
+
+
+def _check(arguments: argparse.Namespace) -> int:
+    from lightning_freq.runs.check import check
+
+    return 0 if check(_config(arguments)) else EXIT_FAILED
+
+
+def _dashboard(arguments: argparse.Namespace) -> None:
+    from lightning_freq.reporting.dashboard import save_dashboard
+
+    print(f"Dashboard: {save_dashboard(_config(arguments).wandb)}")
+
+
+def _config(arguments: argparse.Namespace) -> "Config":
+    from lightning_freq.config import load_config
+
+    return load_config(*arguments.settings, files=arguments.config)
+
+
+def _has_preset(arguments: argparse.Namespace) -> bool:
+    return any(not Path(name).expanduser().is_file() for name in arguments.config)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="lightning-freq",
+        description="Which frequencies a classifier uses, and which ones break it.",
+        epilog="Settings layer as defaults, preset, file, command line. "
+        "docs/settings.md lists them all.",
+    )
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def add(
+        run: Callable[[argparse.Namespace], Any], summary: str, example: str = "", **named: Any
+    ) -> argparse.ArgumentParser:
+        name = run.__name__.lstrip("_")
+        command = commands.add_parser(name, help=summary, description=summary)
+        command.set_defaults(command=run)
+        for argument, (kind, text) in named.items():
+            command.add_argument(argument, metavar=argument.upper(), type=kind, help=text)
+        if example:
+            command.add_argument(
+                *("-c", "--config"),
+                action="append",
+                default=[],
+                metavar="PRESET_OR_FILE",
+                help="demo, imagenette, imagenet or a YAML file; may be repeated",
+            )
+            command.add_argument(
+                "settings", nargs="*", metavar="key=value", help=f"as in {example}"
+            )
+        return command
+
+    add(_train, "retrain a model on one band, and attack it after each epoch", "band=lp65")
+    add(
+        _eval,
+        "measure any model through bands and under attack",
+        "model.name=resnet18.a1_in1k data.path=val eval.bands=lp10:70:10",
+    )
+    study = add(
+        _study,
+        "run what a study needs, then draw it",
+        "data.path=imagenet study.seeds=0,1,2",
+        name=(str, "band-retraining, band-sweep, band-attacks, robust-training or a YAML file"),
+    )
+    only = study.add_mutually_exclusive_group()
+    only.add_argument("--list", action="store_true", help="list the runs, and start none")
+    only.add_argument("--index", type=int, help="run only the run with this number")
+    report = add(_report, "redraw report.html", folder=(Path, "a run, a study or a folder of runs"))
+    report.add_argument(
+        "--export", action="store_true", help="also write PDF, SVG, PNG, CSV and LaTeX files"
+    )
+    run = (Path, "a run folder")
+    add(_compare, "compare two runs in pairs, on the same images", first=run, second=run)
+    add(
+        _show,
+        "draw an image through each band, and under each attack",
+        "eval.bands=lp10,hp30 model.name=resnet18.a1_in1k out=picture.png",
+        image=(Path, "an image file"),
+    )
+    add(_check, "scan a data set for faults before a run", "data.path=imagenet band=hp65")
+    add(_dashboard, "save a ready workspace to W&B", "wandb.entity=my-team")
+    return parser
+
+
+class _QuietLibraries(logging.Logger):
+    def isEnabledFor(self, level: int) -> bool:
+        is_noisy = self.name.startswith(("lightning.", "timm.", "torch.distributed."))
+        return super().isEnabledFor(level) and (level >= logging.ERROR or not is_noisy)
+
+
+def _quieten() -> None:
+    """Show our own messages, and our doubts about results. PYTHONWARNINGS brings back the rest."""
+    if not log.handlers:
+        log.addHandler(logging.StreamHandler(sys.stdout))
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    # Lightning's modules set their own levels and handlers when imported, so silence them here.
+    logging.setLoggerClass(_QuietLibraries)
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+        os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
+    if not sys.warnoptions:
+        seen: set[str] = set()
+
+        def show(message: Warning | str, category: type[Warning], *_: object) -> None:
+            if category is ResultWarning and str(message) not in seen:
+                seen.add(str(message))
+                print(f"warning: {message}", file=sys.stderr)
+
+        warnings.showwarning = show  # type: ignore[assignment]

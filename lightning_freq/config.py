@@ -1,0 +1,149 @@
+"""Assembles the parts' own config dataclasses, and loads them."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field, is_dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, cast, get_type_hints
+
+import yaml
+from omegaconf import OmegaConf
+
+from lightning_freq.data.config import DataConfig
+from lightning_freq.errors import InputError, check_range, nearest
+from lightning_freq.evaluation.config import AttackConfig, EvalConfig
+from lightning_freq.models.config import ModelConfig
+from lightning_freq.reporting.tracker import WandbConfig
+from lightning_freq.settings_text import (
+    Setting,
+    convert,
+    flatten,
+    from_argument,
+    from_file,
+    shipped,
+)
+from lightning_freq.spectral import Band
+from lightning_freq.training.config import TrainConfig
+from lightning_freq.training.hardware import TrainerConfig
+
+_PATH_KEYS = ("out", "data.path", "data.labels", "data.class_map", "model.checkpoint")
+_CHOICE_KEYS = (
+    *("attack.method", "attack.placement", "train.adversarial.method", "train.optimizer"),
+    *("trainer.accelerator", "trainer.precision", "wandb.mode", "data.builtin"),
+)
+_RENAMED = {"trainer.max_epochs": "train.epochs", "model": "model.name", "data": "data.path"}
+
+
+@dataclass(frozen=True)
+class Config:
+    band: str | None = None
+    """The training band: by default `full`. In `eval`, that of weights which do not record it."""
+    seed: int = 0
+    """Seeds the weights, the order, the augmentation and every subset."""
+    out: str | None = None
+    """The run folder. By default one under `runs/`, named after data, model and band."""
+    data: DataConfig = field(default_factory=DataConfig)
+    model: ModelConfig = field(default_factory=ModelConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)
+    attack: AttackConfig = field(default_factory=AttackConfig)
+    trainer: TrainerConfig = field(default_factory=TrainerConfig)
+    wandb: WandbConfig = field(default_factory=WandbConfig)
+
+    def __post_init__(self) -> None:
+        if self.band is not None:
+            object.__setattr__(self, "band", str(Band.parse(self.band)))
+        check_range("seed", self.seed, 0, 2**32 - 1)
+
+    def flat(self) -> dict[str, Any]:
+        return dict(flatten(asdict(self)))
+
+    def to_yaml(self) -> str:
+        return yaml.safe_dump(asdict(self), sort_keys=False, allow_unicode=True)
+
+
+def load_config(*settings: str, files: Sequence[str | Path] = ()) -> Config:
+    """Defaults, then each preset or YAML file of `files`, then the `key=value` settings."""
+    return build([*read_layers(files), *map(from_argument, settings)])
+
+
+def read_layers(files: Sequence[str | Path]) -> list[Setting]:
+    return [setting for name in files for setting in from_file(find_file(str(name), "conf"))]
+
+
+def find_file(name: str, folder: str) -> Path:
+    """A YAML file, or one of those shipped in `folder` by its name."""
+    known = {path.stem: path for path in sorted(shipped(folder).glob("*.yaml"))}
+    path = known.get(name.lower(), Path(name).expanduser())
+    if not path.is_file():
+        raise InputError(
+            f'"{name}" is neither a file nor one of {", ".join(known)}.{nearest(name, known)}'
+        )
+    return path
+
+
+def build(settings: Sequence[Setting]) -> Config:
+    """Later settings win. Each is checked alone first, so that an error names its origin."""
+    values = {setting.key: _checked_value(setting) for setting in settings if _is_set(setting)}
+    return _assemble(values)
+
+
+def key_types(section: type = Config, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, kind in get_type_hints(section).items():
+        if isinstance(kind, type) and is_dataclass(kind):
+            yield from key_types(kind, f"{prefix}{name}.")
+        else:
+            yield prefix + name, kind
+
+
+def _is_set(setting: Setting) -> bool:
+    """A section whose lines are all commented out sets nothing."""
+    is_section = any(key.startswith(f"{setting.key}.") for key, _ in key_types())
+    return not (is_section and setting.origin and setting.value == "")
+
+
+def _checked_value(setting: Setting) -> Any:
+    key, text, origin = setting
+    types = dict(key_types())
+    where = f"{origin}: " if origin else ""
+    if key not in types:
+        same_ending = [known for known in types if known.rpartition(".")[2] == key.split(".")[-1]]
+        hint = nearest(key, same_ending) or nearest(_RENAMED.get(key, key), types)
+        hint = hint or "".join(nearest(known, types) for known in same_ending[:1])
+        raise InputError(f'{where}"{key}" is not a setting.{hint}')
+    if key in _PATH_KEYS and text == "~" and not origin:
+        text = "~/"  # On the command line this is the home folder, and not YAML's null.
+    if key in _CHOICE_KEYS:
+        text = [str(item).lower() for item in text] if isinstance(text, list) else text.lower()
+    try:
+        value = convert(text, types[key])
+    except ValueError as error:
+        raise InputError(f"{where}{key}={text}: {error}.") from error
+    try:
+        _assemble({key: value})
+    except InputError as error:
+        named = str(error).startswith(key)
+        raise InputError(f"{where}{'' if named else f'{key}: '}{error}") from error
+    return value
+
+
+def _assemble(values: dict[str, Any]) -> Config:
+    given = OmegaConf.create()
+    for key, value in values.items():
+        OmegaConf.update(given, key, _literal(value))
+    return cast(Config, OmegaConf.to_object(OmegaConf.merge(_schema(), given)))
+
+
+@cache
+def _schema() -> Any:
+    return OmegaConf.structured(Config)
+
+
+def _literal(value: Any) -> Any:
+    """OmegaConf would expand `${…}` in a path, and take `???` for a missing value."""
+    if isinstance(value, list):
+        return [_literal(item) for item in value]
+    if value == "???":
+        raise InputError('"???" is not a value.')
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value

@@ -1,0 +1,63 @@
+"""Shares an evaluation among processes, so that each image is counted exactly once."""
+
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+import pyarrow as pa
+
+from lightning_freq import ranks, signals
+from lightning_freq.errors import Interrupted, ResultWarning
+from lightning_freq.evaluation.conditions import attacks_in
+from lightning_freq.evaluation.evaluator import Evaluator, Images
+from lightning_freq.store.records import SCHEMA, RecordInfo, Records
+
+
+def own_share(positions: Sequence[int]) -> Sequence[int]:
+    """This process's images, without padding: it may get none."""
+    return positions[ranks.rank() :: ranks.world_size()]
+
+
+def measure(
+    evaluator: Evaluator, batches: Iterable[Images], info: RecordInfo
+) -> Iterator[tuple[Records, int]]:
+    """After each round of batches, the records of all processes and the count of their images.
+
+    Raises `Interrupted` on every process when one is signalled. Only whole images are yielded.
+    """
+    attacks = attacks_in(evaluator.conditions)
+    info = replace(
+        info,
+        curves=sorted({attack.method for attack in attacks if attack.traces_curve}),
+        bounded=sorted({attack.method for attack in attacks if attack.respects_eps}),
+    )
+    remaining = iter(batches)
+    while True:
+        own = ranks.on_every(lambda: _measure_next(evaluator, remaining, info))
+        parts = [part for part in ranks.gather(own) if part is not None]
+        if parts:
+            yield Records.join(records for records, _ in parts), sum(count for _, count in parts)
+        if ranks.any_of(signals.stop_requested())[0]:
+            raise Interrupted
+        if not parts:
+            return
+
+
+def _measure_next(
+    evaluator: Evaluator, batches: Iterator[Images], info: RecordInfo
+) -> tuple[Records, int] | None:
+    batch = next(batches, None)
+    if batch is None:
+        return None
+    tables = [SCHEMA.empty_table()]
+    # Warnings travel with the records, so that a report shows them whichever process met them.
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", ResultWarning)
+        for table in evaluator.records(batch):
+            if signals.stop_requested():
+                return None
+            tables.append(table)
+    doubts = [str(warning.message) for warning in caught if warning.category is ResultWarning]
+    info = replace(info, skipped=batch.skipped, warnings=list(dict.fromkeys(doubts)))
+    records = Records(pa.concat_tables(tables).combine_chunks(), info)
+    return records, len(batch.ids) + len(batch.skipped)

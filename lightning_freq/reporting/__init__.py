@@ -1,0 +1,1 @@
+"""Statistics, tables, figures and dashboards, all computed from records."""

@@ -1,0 +1,78 @@
+"""Tables as files, and as text for people."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from lightning_freq.reporting.results import budget_curve, per_class
+from lightning_freq.store.files import write_text
+from lightning_freq.store.records import Records
+from lightning_freq.store.run_folder import RunFolder
+
+_FORMULA_START = ("=", "+", "-", "@", "\t", "\r")
+
+
+def write_csv(table: pd.DataFrame, path: Path) -> None:
+    """A leading quote keeps a spreadsheet from running a class or file name as a formula."""
+
+    def as_text(cell: Any) -> Any:
+        return f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULA_START) else cell
+
+    texts = table.select_dtypes(exclude="number")
+    safe = table.assign(**{str(name): texts[name].map(as_text) for name in texts})
+    write_text(path, safe.rename(columns=as_text).to_csv(index=False, lineterminator="\n"))
+
+
+def write_results(folder: RunFolder, records: Records, results: pd.DataFrame) -> None:
+    write_csv(results, folder.results)
+    write_csv(per_class(records), folder.path / "classes.csv")
+    if len(curve := budget_curve(records)):
+        write_csv(curve, folder.path / "budgets.csv")
+
+
+def with_interval(table: pd.DataFrame, name: str, sign: str = "") -> list[str]:
+    """Fractions as "72.1 [70.6, 73.5]", in per cent."""
+    values = 100 * table[[name, f"{name}_low", f"{name}_high"]].to_numpy(dtype=float)
+    return [
+        "" if math.isnan(value) else f"{value:{sign}.1f} [{low:{sign}.1f}, {high:{sign}.1f}]"
+        for value, low, high in values
+    ]
+
+
+def formatted(values: pd.Series, pattern: str) -> list[str]:
+    return ["" if pd.isna(value) else pattern.format(value) for value in values]
+
+
+def band_table(results: pd.DataFrame) -> pd.DataFrame:
+    clean = results[results["attack"] == "none"]
+    return pd.DataFrame(
+        {
+            "band": clean["band"],
+            "images": clean["images"],
+            "top-1 % [95%]": with_interval(clean, "top1"),
+            "top-5 %": formatted(clean["top5"] * 100, "{:.1f}"),
+            "against the training band": with_interval(clean, "change", "+"),
+        }
+    )
+
+
+def attack_table(results: pd.DataFrame) -> pd.DataFrame:
+    attacked = results[~results["attack"].isin(["none", "sinusoid"])]
+    table = pd.DataFrame(
+        {
+            "band": attacked["band"],
+            "attack": attacked["attack"],
+            "attack band": attacked["attack_band"],
+            "placement": attacked["placement"],
+            "ε·255": formatted(attacked["eps"] * 255, "{:.3g}"),
+            "images": attacked["images"],
+            "clean %": formatted(attacked["reference_top1"] * 100, "{:.1f}"),
+            "top-1 % [95%]": with_interval(attacked, "top1"),
+            "L∞·255": formatted(attacked["linf"] * 255, "{:.2f}"),
+            "leak %": formatted(attacked["leak"] * 100, "{:.2f}"),
+            "note": attacked["note"],
+        }
+    )
+    return table if attacked["note"].any() else table.drop(columns="note")

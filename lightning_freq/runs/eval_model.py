@@ -1,0 +1,88 @@
+"""The classifier that `eval` and `show` work on, and the crop that goes with it."""
+
+import copy
+import hashlib
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from lightning_freq.attacks.guards import check_model
+from lightning_freq.attacks.loop import evaluating
+from lightning_freq.config import Config
+from lightning_freq.data.classes import as_wordnet_ids, imagenet_classes
+from lightning_freq.data.crops import RECIPE_CROP_PCT, CenterCrop
+from lightning_freq.data.module import DEFAULT_SIZE
+from lightning_freq.errors import InputError
+from lightning_freq.models.classifier import Classifier, ModelSpec, check_runs_at
+from lightning_freq.models.freezing import frozen_copy
+from lightning_freq.models.loading import load_classifier
+from lightning_freq.spectral import IMAGENET_MEAN
+
+
+def prepare_model(
+    config: Config, device: torch.device, given: nn.Module | None = None
+) -> tuple[nn.Module, ModelSpec, str]:
+    """The model on the device, its spec under these settings, and its weights' fingerprint."""
+    model = _load(config) if given is None else given
+    spec = model.spec if isinstance(model, Classifier) else _describe(model, config)
+    if config.band not in (None, spec.band) and spec.band != "full":
+        raise InputError(
+            f"band={config.band}, but the model was trained on {spec.band}. "
+            f"To see it through another band, set eval.bands={config.band}."
+        )
+    spec = replace(
+        spec,
+        band=config.band or spec.band,
+        size=config.data.size or spec.size,
+        classes=spec.classes and tuple(as_wordnet_ids(spec.classes)),
+        **config.model.normalisation(),
+    )
+    fingerprint = _fingerprint(model)
+    if isinstance(model, Classifier):
+        classifier = Classifier(copy.deepcopy(model.backbone), spec).to(device)
+        check_runs_at(classifier, spec.size)
+        return frozen_copy(classifier), spec, fingerprint
+    is_there = all(tensor.device == device for tensor in model.parameters())
+    return model if is_there else copy.deepcopy(model).to(device), spec, fingerprint
+
+
+def crop_for(spec: ModelSpec) -> CenterCrop:
+    return CenterCrop(spec.size, spec.crop_pct, spec.interpolation, spec.squash)
+
+
+def _load(config: Config) -> Classifier:
+    model, size = config.model, config.data.size
+    if model.checkpoint is not None:
+        return load_classifier(Path(model.checkpoint), model.name, size=size)
+    if model.name is None:
+        raise InputError(
+            "no model: give model.name=resnet18.a1_in1k, or model.checkpoint=RUN_FOLDER."
+        )
+    return load_classifier(model.name, size=size)
+
+
+def _describe(module: nn.Module, config: Config) -> ModelSpec:
+    """A bare module normalises for itself, so the mean only serves as the filter's fill."""
+    size = config.data.size or DEFAULT_SIZE
+    device = next((parameter.device for parameter in module.parameters()), None)
+    with evaluating(module):
+        outputs = check_model(module, torch.full((1, 3, size, size), 0.5, device=device))
+    return ModelSpec(
+        name=config.model.name or type(module).__name__,
+        outputs=outputs,
+        classes=imagenet_classes() if outputs == len(imagenet_classes()) else None,
+        size=size,
+        mean=IMAGENET_MEAN,
+        std=(1.0, 1.0, 1.0),
+        crop_pct=RECIPE_CROP_PCT,
+        interpolation="bilinear",
+    )
+
+
+def _fingerprint(model: nn.Module) -> str:
+    digest = hashlib.sha256()
+    for tensor in model.state_dict().values():
+        digest.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy())
+    return digest.hexdigest()[:10]

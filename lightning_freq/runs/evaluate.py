@@ -1,0 +1,207 @@
+"""`evaluate(config)`: measure a model under each condition, continuing if it was interrupted."""
+
+import hashlib
+import json
+import shutil
+import time
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import pandas as pd
+import pyarrow.compute as pc
+from torch import nn
+
+from lightning_freq import ranks, signals
+from lightning_freq.config import Config
+from lightning_freq.data.classes import readable
+from lightning_freq.data.crops import whole_image
+from lightning_freq.data.evaluation_images import EvaluationImages
+from lightning_freq.data.image_set import ImageSet
+from lightning_freq.data.loading import CroppedImages, default_workers
+from lightning_freq.data.sources import data_name
+from lightning_freq.errors import InputError, warn
+from lightning_freq.evaluation.conditions import evaluation_conditions
+from lightning_freq.evaluation.evaluator import Evaluator
+from lightning_freq.evaluation.sharing import measure, own_share
+from lightning_freq.models.classifier import ModelSpec
+from lightning_freq.reporting.metrics import named_metrics
+from lightning_freq.reporting.results import summarise
+from lightning_freq.reporting.tables import write_results
+from lightning_freq.reporting.terminal import Progress
+from lightning_freq.reporting.tracker import Tracker
+from lightning_freq.runs.cluster import Cluster, launched
+from lightning_freq.runs.eval_data import labelled_images
+from lightning_freq.runs.eval_model import crop_for, prepare_model
+from lightning_freq.runs.lifecycle import DEMO_NOTICE, claimed, conclude, folder_name, say, tracked
+from lightning_freq.runs.provenance import describe_launch
+from lightning_freq.spectral import Band
+from lightning_freq.store.metrics import Logged
+from lightning_freq.store.records import RecordInfo, Records
+from lightning_freq.store.run_folder import RunFolder
+
+_PROCESS_BATCH = 64
+_SECONDS_BETWEEN_SAVES = 10
+_CHANCE_MARGIN = 0.05
+
+
+def evaluate(config: Config, model: nn.Module | None = None) -> pd.DataFrame:
+    """Evaluate the configured model, or any pixels-to-logits `model`. Returns the results."""
+    if config.trainer.precision == "16-mixed":
+        raise InputError("trainer.precision=16-mixed loses small gradients. Use bf16-mixed.")
+    with launched(config.trainer) as cluster:
+        model, spec, weights = ranks.on_every(lambda: prepare_model(config, cluster.device, model))
+        config, images = ranks.on_every(lambda: labelled_images(config, spec))
+        config = replace(config, band=spec.band)
+        size = (spec.size, spec.size)
+        conditions = ranks.on_every(
+            lambda: evaluation_conditions(
+                Band.parse(spec.band), size, config.eval, config.attack, config.seed
+            )
+        )
+        identity = _identity(config, spec, weights, images)
+        config = replace(config, out=config.out or _default_out(config, spec, identity))
+        folder = RunFolder(str(config.out))
+        with claimed(folder, identity):
+            if ranks.on_first(lambda: folder.finished):
+                say(f"{folder.path} is finished.")
+            else:
+                bf16 = config.trainer.precision == "bf16-mixed"
+                run = folder.path.resolve().name
+                evaluator = Evaluator(model, conditions, spec.mean, config.seed, run, bf16=bf16)
+                _run(config, cluster, evaluator, spec, images, identity)
+            return conclude(folder)
+
+
+def _identity(config: Config, spec: ModelSpec, weights: str, images: ImageSet) -> dict[str, Any]:
+    """All that decides the records."""
+    decisive = ("band", "seed", "eval.", "attack.", "trainer.precision")
+    return {
+        "command": "eval",
+        **{key: value for key, value in config.flat().items() if key.startswith(decisive)},
+        "model.name": spec.name,
+        "weights": weights,
+        "data.size": spec.size,
+        "model.mean": list(spec.mean),
+        "model.std": list(spec.std),
+        "data": images.fingerprint(),
+    }
+
+
+def _default_out(config: Config, spec: ModelSpec, identity: dict[str, Any]) -> str:
+    """Evaluations differ in many settings, so a digest of them all keeps their folders apart."""
+    digest = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:6]
+    return "runs/" + folder_name("eval", data_name(config.data), spec.name, spec.band, digest)
+
+
+def _run(
+    config: Config,
+    cluster: Cluster,
+    evaluator: Evaluator,
+    spec: ModelSpec,
+    images: ImageSet,
+    identity: dict[str, Any],
+) -> None:
+    folder = RunFolder(str(config.out))
+    launch = describe_launch(cluster, "bf16-mixed" if evaluator.bf16 else "32-true")
+    info = RecordInfo(
+        model=spec.name,
+        data=data_name(config.data),
+        band=spec.band,
+        size=(spec.size, spec.size),
+        classes=readable(images.classes),
+        synthetic=config.data.is_demo,
+    )
+    if config.data.is_demo:
+        say(DEMO_NOTICE)
+    say(
+        f"Evaluating {spec.name} on {len(images):,} images of {info.data} under "
+        f"{len(evaluator.conditions):,} conditions, at {spec.size}×{spec.size} with mean "
+        f"{spec.mean} and deviation {spec.std}."
+    )
+    done = ranks.on_first(lambda: _saved_images(folder))
+    positions = [i for i, image in enumerate(images.ids.to_pylist()) if image not in done]
+    if done:
+        say(f"Resuming {folder.path} after {len(done):,} images.")
+    source = _batches(config, cluster, spec, images)
+    with signals.deferred(), tracked(folder, config, identity, launch) as tracker:
+        shown = ranks.rank() == 0
+        progress = Progress("Evaluating", len(images), "images", done=len(done), shown=shown)
+        with (
+            closing(source.batches(own_share(positions), cluster.device)) as batches,
+            closing(progress),
+            closing(_Parts(folder)) as parts,
+        ):
+            for records, count in measure(evaluator, batches, info):
+                ranks.on_first(partial(parts.add, records))
+                progress.advance(count)
+        ranks.on_first(lambda: _finish(folder, tracker, spec))
+
+
+def _batches(
+    config: Config, cluster: Cluster, spec: ModelSpec, images: ImageSet
+) -> EvaluationImages:
+    data = config.data
+    crop = whole_image if data.is_demo else crop_for(spec)
+    workers = data.workers
+    if workers is None:
+        workers = default_workers(cluster.devices, cluster.accelerator == "cpu")
+    batch_size = (
+        max(1, data.batch_size // cluster.world_size) if data.batch_size else _PROCESS_BATCH
+    )
+    dataset = CroppedImages(images, crop, spec.size, config.seed, data.skip_damaged)
+    return EvaluationImages(dataset, range(len(images)), batch_size, workers)
+
+
+class _Parts:
+    """Saves records in small files, every few seconds and when the evaluation ends or fails."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder.parts
+        self._pending: list[Records] = []
+        self._saved_at = time.monotonic()
+
+    def add(self, records: Records) -> None:
+        self._pending.append(records)
+        if time.monotonic() - self._saved_at > _SECONDS_BETWEEN_SAVES:
+            self.close()
+
+    def close(self) -> None:
+        pending, self._pending = self._pending, []
+        if pending:
+            number = len(list(self._folder.glob("*.parquet")))
+            Records.join(pending).write(self._folder / f"{number:06d}.parquet")
+            self._saved_at = time.monotonic()
+
+
+def _saved_images(folder: RunFolder) -> set[str]:
+    records = folder.read_records()
+    if records is None:
+        return set()
+    return {*pc.unique(records.table["image"]).to_pylist(), *records.info.skipped}
+
+
+def _finish(folder: RunFolder, tracker: Tracker, spec: ModelSpec) -> None:
+    records = folder.read_records()
+    if records is None or not len(records.table):
+        raise InputError("every image is damaged. `lightning-freq check` lists the causes.")
+    results = summarise(records)
+    metrics = named_metrics(records, results)
+    doubts = list(records.info.warnings)
+    if metrics["val/top1"] <= 1 / spec.outputs + _CHANCE_MARGIN:
+        doubts.append(
+            f"The model is at chance on clean images: {metrics['val/top1']:.1%} with "
+            f"{spec.outputs:,} outputs. Check the labels (data.first_label, data.class_map), "
+            "the weights, and the normalisation (model.mean, model.std)."
+        )
+    records = replace(records, info=replace(records.info, warnings=list(dict.fromkeys(doubts))))
+    for doubt in records.info.warnings:
+        warn(doubt)
+    records.write(folder.records)
+    shutil.rmtree(folder.parts, ignore_errors=True)
+    write_results(folder, records, results)
+    logged = Logged(0, 0, metrics)
+    folder.metrics.truncate(0)
+    folder.metrics.append(logged)
+    tracker.log_evaluation(logged, records, results, None)

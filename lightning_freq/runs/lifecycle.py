@@ -1,0 +1,85 @@
+"""What a training and an evaluation share: claiming a folder, logging to W&B, and the ending."""
+
+import logging
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
+from typing import Any
+
+import pandas as pd
+
+from lightning_freq import ranks
+from lightning_freq.config import Config
+from lightning_freq.errors import InputError
+from lightning_freq.reporting.report import write_report
+from lightning_freq.reporting.results import summarise
+from lightning_freq.reporting.terminal import print_results
+from lightning_freq.reporting.tracker import Tracker
+from lightning_freq.store.records import Records
+from lightning_freq.store.run_folder import RunFolder
+
+DEMO_NOTICE = "The data is the synthetic demo: generated images with planted cues, not photographs."
+
+log = logging.getLogger(__name__)
+
+
+def say(message: str) -> None:
+    if ranks.rank() == 0:
+        log.info(message)
+
+
+def folder_name(*parts: object) -> str:
+    return "-".join(re.sub(r"[^\w.-]+", "_", str(part)) for part in parts)
+
+
+@contextmanager
+def claimed(folder: RunFolder, identity: Mapping[str, Any]) -> Iterator[None]:
+    """Lock the folder and check that it is this run's. Only the first process ever touches it."""
+    first, *others = ranks.gather(identity)
+
+    def claim() -> None:
+        for rank, other in enumerate(others, 1):
+            if key := next((key for key in first if first[key] != other.get(key)), None):
+                raise InputError(
+                    f"{key} is {first[key]} on process 0 and {other.get(key)} on process {rank}. "
+                    "Give every node the same settings and data."
+                )
+        stack.enter_context(folder.locked())
+        folder.check_same(identity, Config().flat())
+
+    with ExitStack() as stack:
+        ranks.on_first(claim)
+        yield
+
+
+@contextmanager
+def tracked(
+    folder: RunFolder, config: Config, identity: Mapping[str, Any], launch: Mapping[str, Any]
+) -> Iterator[Tracker]:
+    """Record the launch, and open its W&B run. On other processes the tracker does nothing."""
+    tracker = Tracker(config.wandb, folder.path)
+    run_id = ranks.on_first(lambda: folder.begin(identity, config.to_yaml(), launch))
+    if ranks.rank() == 0:
+        tracker.start(run_id, identity["command"], asdict(config), tags=[str(config.band)])
+    try:
+        yield tracker
+    except BaseException:
+        tracker.finish(failed=True)
+        raise
+    tracker.finish()
+
+
+def conclude(folder: RunFolder) -> pd.DataFrame:
+    """Print the closing tables and the report's path, and return the results."""
+
+    def read() -> pd.DataFrame:
+        results = summarise(Records.read(folder.records))
+        if not (folder.finished and folder.report.exists()):
+            write_report(folder.path)
+            folder.mark_finished()
+        print_results(results)
+        print(f"Report: {folder.report}")
+        return results
+
+    return ranks.on_first(read)

@@ -1,0 +1,83 @@
+from dataclasses import dataclass, field
+
+from lightning_freq.attacks import METHODS, Attack
+from lightning_freq.attacks.loop import EPS_HINT
+from lightning_freq.errors import InputError, check_choice, check_range
+from lightning_freq.spectral import Band, parse_bands
+
+
+@dataclass(frozen=True)
+class AdversarialConfig:
+    method: str = "none"
+    """Train on inputs attacked with `fpgd`, `fpgd_l`, `strict` or `apgd`."""
+    band: str = "in"
+    """The attack band: a name, `in` or `out`."""
+    eps: float = 1 / 255
+    """The L∞ budget."""
+    steps: int = 3
+    """Gradient steps. Each costs about two thirds of a training step."""
+    step_size: float | None = None
+    """By default ε divided by the steps."""
+    random_start: bool = False
+    """Start from in-band noise."""
+
+    def __post_init__(self) -> None:
+        check_choice("train.adversarial.method", self.method, (*METHODS, "none"))
+        if self.band.lower() not in ("in", "out"):
+            Band.parse(self.band)
+        check_range("train.adversarial.eps", self.eps, 0, 0.5, EPS_HINT)
+        check_range("train.adversarial.steps", self.steps, 1, 1000)
+        check_range("train.adversarial.step_size", self.step_size, 0, 1, EPS_HINT)
+
+    def attack(self, training_band: Band, size: int) -> Attack | None:
+        if self.method == "none":
+            return None
+        if self.band.lower() == "out" and not (~training_band).bins(size, size):
+            raise InputError(f'train.adversarial.band=out: nothing is outside "{training_band}".')
+        roles = {"in": training_band, "out": ~training_band}
+        band = roles.get(self.band.lower()) or Band.parse(self.band)
+        band.check(size, size)
+        return METHODS[self.method](band, self.eps, self.steps, self.step_size, self.random_start)
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    """The defaults are the MobileNetV1 recipe that the paper's first author has published."""
+
+    epochs: int = 100
+    """Passes over the training images."""
+    optimizer: str = "sgd"
+    """`sgd` or `adamw`."""
+    lr: float | None = None
+    """The peak rate for a batch of 512: by default 0.2 for SGD and 0.001 for AdamW. It scales
+    with the batch size for SGD, and with its square root for AdamW."""
+    momentum: float = 0.9
+    """SGD's momentum, or AdamW's β₁."""
+    weight_decay: float | None = None
+    """By default 0.0001 for SGD and 0.05 for AdamW. Biases and normalisation layers get none."""
+    warmup_epochs: float = 5
+    """A linear warm-up before the cosine decay, capped at a tenth of the run."""
+    label_smoothing: float = 0.1
+    """For the training loss only: attacks use none."""
+    limit: int | None = None
+    """Train on a seeded, class-balanced subset of this many images."""
+    random_bands: list[str] = field(default_factory=list)
+    """Band augmentation: each training image gets one of these bands or ranges, at random."""
+    adversarial: AdversarialConfig = field(default_factory=AdversarialConfig)
+    checkpoint_steps: int = 1000
+    """Save after this many optimiser steps, and always at the end of an epoch."""
+    checkpoint_minutes: float = 10
+    """Save when this long has passed since the last save."""
+
+    def __post_init__(self) -> None:
+        check_choice("train.optimizer", self.optimizer, ("sgd", "adamw"))
+        check_range("train.epochs", self.epochs, 1, 100_000)
+        check_range("train.lr", self.lr, 0, 1000)
+        check_range("train.momentum", self.momentum, 0, 0.9999)
+        check_range("train.weight_decay", self.weight_decay, 0, 10)
+        check_range("train.warmup_epochs", self.warmup_epochs, 0, 10_000)
+        check_range("train.label_smoothing", self.label_smoothing, 0, 0.99)
+        check_range("train.limit", self.limit, 2, 1_000_000_000)
+        check_range("train.checkpoint_steps", self.checkpoint_steps, 1, 1_000_000_000)
+        check_range("train.checkpoint_minutes", self.checkpoint_minutes, 0, 100_000)
+        parse_bands(self.random_bands)

@@ -1,0 +1,88 @@
+"""Lightning's Trainer settings, and the choices that follow from the hardware."""
+
+import ctypes
+import platform
+from dataclasses import dataclass
+
+import torch
+
+from lightning_freq.errors import InputError, check_choice, check_range
+
+MAX_DEVICE_BATCH = 256
+_PRECISIONS = {"32": "32-true", "bf16": "bf16-mixed", "16": "16-mixed"}
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+@dataclass(frozen=True)
+class TrainerConfig:
+    accelerator: str = "auto"
+    """`cpu`, or `cuda` (also `gpu`). `auto` takes CUDA if there is one."""
+    devices: int | None = None
+    """Processes on each node. By default what torchrun or srun started, and otherwise 1."""
+    num_nodes: int | None = None
+    """By default what torchrun or srun started, and otherwise 1."""
+    precision: str = "auto"
+    """`32-true`, `bf16-mixed` or `16-mixed`. `auto` trains in the fastest that the hardware
+    has, and evaluates in `32-true`. Evaluation during training is always `32-true`."""
+    accumulate_grad_batches: int | None = None
+    """Parts to cut each process's batch into. By default the fewest of at most 256 images."""
+    sync_batchnorm: bool = False
+    """Take BatchNorm statistics over all GPUs."""
+    gradient_clip_val: float | None = None
+    """Clip the gradient to this norm."""
+    deterministic: bool = False
+    """Use deterministic GPU kernels only, which are slower."""
+    log_every_n_steps: int = 50
+    """Optimiser steps between two rows of training metrics."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "precision", _PRECISIONS.get(self.precision, self.precision))
+        check_choice("trainer.accelerator", self.accelerator, ("auto", "cpu", "cuda", "gpu"))
+        check_choice("trainer.precision", self.precision, ("auto", *_PRECISIONS.values()))
+        check_range("trainer.devices", self.devices, 1, 256)
+        check_range("trainer.num_nodes", self.num_nodes, 1, 4096)
+        check_range("trainer.accumulate_grad_batches", self.accumulate_grad_batches, 1, 100_000)
+        check_range("trainer.gradient_clip_val", self.gradient_clip_val, 0, 1_000_000)
+        check_range("trainer.log_every_n_steps", self.log_every_n_steps, 1, 1_000_000_000)
+
+
+def choose_accelerator(asked: str) -> str:
+    if asked in ("cuda", "gpu") and not torch.cuda.is_available():
+        raise InputError(f"trainer.accelerator={asked}, but torch finds no GPU.")
+    return "cuda" if asked != "cpu" and torch.cuda.is_available() else "cpu"
+
+
+def training_precision(asked: str, accelerator: str) -> str:
+    """Emulated bf16 is several times slower than fp32, so ask for the real instructions."""
+    if asked == "16-mixed" and accelerator == "cpu":
+        raise InputError("trainer.precision=16-mixed needs a GPU. Use bf16-mixed or 32-true.")
+    if asked != "auto":
+        return asked
+    if accelerator == "cuda":
+        return "bf16-mixed" if torch.cuda.is_bf16_supported(False) else "16-mixed"
+    return "bf16-mixed" if torch.cpu._is_avx512_bf16_supported() else "32-true"
+
+
+def accumulation(batch_size: int, world_size: int, asked: int | None) -> int:
+    share, parts = batch_size // world_size, asked or 1
+    if batch_size % (world_size * parts):
+        raise InputError(
+            f"data.batch_size={batch_size} cannot be split evenly among {world_size} processes "
+            f"with {parts} accumulated batches each. Choose a multiple of {world_size * parts}."
+        )
+    if asked is None:
+        parts = next(n for n in range(-(-share // MAX_DEVICE_BATCH), share + 1) if share % n == 0)
+    if share == parts:
+        raise InputError(
+            f"data.batch_size={batch_size} leaves one image for each pass of each process, and "
+            "BatchNorm needs two. Choose a larger or rounder batch size."
+        )
+    return parts
+
+
+def keep_freed_memory() -> None:
+    """glibc returns each large tensor to the system, and pays page faults for the next one."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

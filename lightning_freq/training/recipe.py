@@ -1,0 +1,41 @@
+"""The optimiser and its schedule. The rate is a function of the step, so it has no state."""
+
+import math
+
+from torch import nn, optim
+
+from lightning_freq.training.config import TrainConfig
+
+_REFERENCE_BATCH = 512
+
+
+def peak_rate(config: TrainConfig, batch_size: int) -> float:
+    scale = batch_size / _REFERENCE_BATCH
+    if config.optimizer == "sgd":
+        return (0.2 if config.lr is None else config.lr) * scale
+    return (0.001 if config.lr is None else config.lr) * math.sqrt(scale)
+
+
+def rate_factor(step: int, steps_per_epoch: int, config: TrainConfig) -> float:
+    """A linear warm-up to 1, then half a cosine down to 0."""
+    total = config.epochs * steps_per_epoch
+    warmup = min(int(config.warmup_epochs * steps_per_epoch), total // 10)
+    if step < warmup:
+        return (step + 1) / warmup
+    return (1 + math.cos(math.pi * (step - warmup) / (total - warmup))) / 2
+
+
+def make_optimizer(backbone: nn.Module, config: TrainConfig, rate: float) -> optim.Optimizer:
+    decay = config.weight_decay
+    if decay is None:
+        decay = 1e-4 if config.optimizer == "sgd" else 0.05
+    # timm's transformers name their position embeddings and the like.
+    exempt = getattr(backbone, "no_weight_decay", set)()
+    decayed: list[nn.Parameter] = []
+    others: list[nn.Parameter] = []
+    for name, parameter in backbone.named_parameters():
+        (others if parameter.ndim <= 1 or name in exempt else decayed).append(parameter)
+    groups = [{"params": decayed, "weight_decay": decay}, {"params": others, "weight_decay": 0.0}]
+    if config.optimizer == "sgd":
+        return optim.SGD(groups, rate, momentum=config.momentum, foreach=True)
+    return optim.AdamW(groups, rate, betas=(config.momentum, 0.999), foreach=True)
