@@ -9,12 +9,18 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lightning_freq.errors import InputError, Interrupted, ResultWarning, RunError
+from lightning_freq.errors import (
+    EXIT_BAD_INPUT,
+    EXIT_FAILED,
+    EXIT_UNFINISHED,
+    InputError,
+    Interrupted,
+    ResultWarning,
+    RunError,
+)
 
 if TYPE_CHECKING:
     from lightning_freq.config import Config
-
-EXIT_FAILED, EXIT_BAD_INPUT, EXIT_UNFINISHED = 1, 2, 143
 
 log = logging.getLogger("lightning_freq")
 
@@ -54,19 +60,20 @@ def _eval(arguments: argparse.Namespace) -> None:
     evaluate(_config(arguments))
 
 
-def _study(arguments: argparse.Namespace) -> int:
-    from lightning_freq.config import read_layers
+def _study(arguments: argparse.Namespace) -> None:
     from lightning_freq.settings_text import from_argument
     from lightning_freq.studies.definition import load_study
     from lightning_freq.studies.runner import list_runs, run_study
 
-    settings = [*read_layers(arguments.config), *map(from_argument, arguments.settings)]
-    study = load_study(arguments.name, settings)
-    return list_runs(study) if arguments.list else run_study(study, arguments.index)
+    study = load_study(arguments.name, arguments.config, [*map(from_argument, arguments.settings)])
+    if arguments.list:
+        list_runs(study)
+    else:
+        run_study(study, arguments.index)
 
 
 def _report(arguments: argparse.Namespace) -> None:
-    from lightning_freq.studies.runner import redraw
+    from lightning_freq.studies.summary import redraw
 
     print(f"Report: {redraw(arguments.folder.expanduser(), export=arguments.export)}")
 
@@ -149,7 +156,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     only = study.add_mutually_exclusive_group()
     only.add_argument("--list", action="store_true", help="list the runs, and start none")
-    only.add_argument("--index", type=int, help="run only the run with this number")
+    only.add_argument("--index", type=int, help="run only the runs with this index")
     report = add(_report, "redraw report.html", folder=(Path, "a run, a study or a folder of runs"))
     report.add_argument(
         "--export", action="store_true", help="also write PDF, SVG, PNG, CSV and LaTeX files"

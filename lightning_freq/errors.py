@@ -4,6 +4,8 @@ import difflib
 import warnings
 from collections.abc import Collection, Iterable
 
+EXIT_FAILED, EXIT_BAD_INPUT, EXIT_UNFINISHED = 1, 2, 143
+
 
 class InputError(ValueError):
     """Something the user gave is wrong. The message says what, and what to do."""

@@ -11,7 +11,7 @@ from torch import Tensor
 from lightning_freq.spectral import log_spectrum
 from lightning_freq.store.files import replacing
 
-_SIDE, _GAP, _TITLE = 224, 8, 24
+_SIDE, _GAP, _TITLE = 224, 8, 40
 _MAX_COLUMNS = 6
 _IMAGE_DECADES = (-5.0, -1.5)
 _PERTURBATION_DECADES = 2.5
@@ -23,29 +23,29 @@ class Tile:
     image: Tensor
     """C×H×W."""
     is_perturbation: bool = False
+    note: str = ""
 
 
-def attack_tiles(clean: Tensor, attacked: Mapping[str, Tensor], *, whole: bool) -> list[Tile]:
-    """Each attack's perturbation of one image, after the attacked image itself if `whole`."""
-    tiles = []
-    for name, image in attacked.items():
-        if whole:
-            tiles += [Tile(name, image), Tile("its perturbation", image - clean, True)]
-        else:
-            tiles.append(Tile(name, image - clean, True))
-    return tiles
+def attack_tiles(clean: Tensor, attacked: Mapping[str, Tensor]) -> list[Tile]:
+    """Each attacked version of one image, and its perturbation."""
+    return [
+        tile
+        for name, image in attacked.items()
+        for tile in (Tile(name, image), Tile("its perturbation", image - clean, True))
+    ]
 
 
 def draw(rows: Sequence[Sequence[Tile]]) -> Image.Image:
     lines = [row[i : i + _MAX_COLUMNS] for row in rows for i in range(0, len(row), _MAX_COLUMNS)]
     column, line_height = _SIDE + _GAP, _TITLE + 2 * _SIDE + 2 * _GAP
     width = max(2, *map(len, lines)) * column + _GAP
-    sheet = Image.new("RGB", (width, len(lines) * line_height + 2 * _TITLE), "white")
+    sheet = Image.new("RGB", (width, len(lines) * line_height + _TITLE + _GAP), "white")
     pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(14)
     for y, line in enumerate(lines):
         for x, tile in enumerate(line):
             left, top = _GAP + x * column, y * line_height + _TITLE
-            pen.text((left, top - 5), tile.title, "black", font, anchor="ls")
+            for row, text in enumerate(filter(None, [tile.note, tile.title])):
+                pen.text((left, top - 5 - 17 * row), text[:34], "black", font, anchor="ls")
             for offset, levels in enumerate(_levels(tile)):
                 sheet.paste(_to_image(levels), (left, top + offset * (_SIDE + _GAP // 2)))
     legend = (

@@ -74,7 +74,8 @@ def summarise(records: Records) -> pd.DataFrame:
 
 def accuracy_by(frame: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
     """Images, top-1 and its interval for each group of records."""
-    table = frame.groupby(keys)["correct"].agg(images="size", correct="sum").reset_index()
+    groups = frame.groupby(keys, observed=True)["correct"]
+    table = groups.agg(images="size", correct="sum").reset_index()
     low, high = exact_interval(table["correct"].to_numpy(), table["images"].to_numpy())
     return table.assign(top1=table["correct"] / table["images"], top1_low=low, top1_high=high)
 
@@ -113,13 +114,17 @@ def compare(first: Records, second: Records) -> pd.DataFrame:
     )
     shared: list[Any] = sorted(ours.keys() & theirs.keys(), key=_condition_order)
     return pd.DataFrame(
-        dict(zip(CONDITION, key, strict=True))
-        | {"images": pair.images, "first_top1": pair.first, "second_top1": pair.second}
-        | pair.change.columns("change")
-        | {"p_value": pair.p_value}
+        dict(zip(CONDITION, key, strict=True)) | columns
         for key in shared
-        if (pair := paired(ours[key], theirs[key]))
+        if (columns := paired_columns(ours[key], theirs[key]))
     )
+
+
+def paired_columns(first: pd.Series, second: pd.Series) -> dict[str, float]:
+    if (pair := paired(first, second)) is None:
+        return {}
+    accuracies = {"images": pair.images, "first_top1": pair.first, "second_top1": pair.second}
+    return accuracies | pair.change.columns("change") | {"p_value": pair.p_value}
 
 
 def _condition_order(key: Any) -> tuple[Any, ...]:

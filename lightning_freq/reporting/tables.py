@@ -12,6 +12,20 @@ from lightning_freq.store.records import Records
 from lightning_freq.store.run_folder import RunFolder
 
 _FORMULA_START = ("=", "+", "-", "@", "\t", "\r")
+_LATEX = str.maketrans(
+    {sign: f"\\{sign}" for sign in "&%$#_{}"}
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
+    | {
+        "<": "$<$",
+        ">": "$>$",
+        "[": "{[}",
+        "*": "{*}",
+        "−": "$-$",
+        "×": r"$\times$",
+        "·": r"$\cdot$",
+    }
+    | {"ε": r"$\varepsilon$", "∞": r"$_\infty$", "∈": r"$_\in$", "∉": r"$_\notin$"}
+)
 
 
 def write_csv(table: pd.DataFrame, path: Path) -> None:
@@ -23,6 +37,22 @@ def write_csv(table: pd.DataFrame, path: Path) -> None:
     texts = table.select_dtypes(exclude="number")
     safe = table.assign(**{str(name): texts[name].map(as_text) for name in texts})
     write_text(path, safe.rename(columns=as_text).to_csv(index=False, lineterminator="\n"))
+
+
+def is_numeric(column: pd.Series) -> bool:
+    """Whether every cell, as shown, is a number or starts with one."""
+    return bool(column.astype(str).str.match(r"[-+]?\d[\d.e+-]*($| [\[(])|$").all())
+
+
+def to_latex(table: pd.DataFrame) -> str:
+    """A tabular for the booktabs package."""
+    escaped = table.map(_escaped).rename(columns=_escaped).rename_axis(columns=None)
+    alignment = "".join("r" if is_numeric(table[name]) else "l" for name in table)
+    return escaped.to_latex(index=False, column_format=alignment)
+
+
+def _escaped(cell: object) -> str:
+    return str(cell).translate(_LATEX)
 
 
 def write_results(folder: RunFolder, records: Records, results: pd.DataFrame) -> None:

@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 from tqdm import tqdm
 
-from lightning_freq.reporting.tables import attack_table, band_table
+from lightning_freq.reporting.tables import attack_table, band_table, is_numeric
 
 _SECONDS_BETWEEN_LINES = 30
 
@@ -54,8 +54,7 @@ class Progress:
 def print_table(frame: pd.DataFrame) -> None:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for name in frame:
-        numeric = frame[name].astype(str).str.match(r"[-+]?\d|$").all()
-        table.add_column(Text(str(name)), justify="right" if numeric else "left")
+        table.add_column(Text(str(name)), justify="right" if is_numeric(frame[name]) else "left")
     for row in frame.itertuples(index=False):
         table.add_row(*(Text(str(cell)) for cell in row))
     # Wider than any terminal, since a squeezed table would cut numbers short.

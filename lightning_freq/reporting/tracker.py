@@ -3,7 +3,7 @@
 import logging
 import os
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -96,10 +96,12 @@ class Tracker:
                 media[EXAMPLES] = wandb.Image(picture)
         self.log(logged, media)
 
-    def log_summary(self, tables: Mapping[str, pd.DataFrame], pictures: Sequence[Path]) -> None:
+    def log_summary(
+        self, tables: Mapping[str, pd.DataFrame], charts: Iterable[tuple[str, Image.Image]]
+    ) -> None:
         with self._guarded():
             if self._run is not None:
-                media = {f"figures/{path.stem}": wandb.Image(str(path)) for path in pictures}
+                media = {f"figures/{name}": wandb.Image(picture) for name, picture in charts}
                 self._run.log(media | {f"tables/{k}": _table(v) for k, v in tables.items()})
 
     def finish(self, *, failed: bool = False) -> None:

@@ -11,7 +11,8 @@ from lightning_freq.errors import warn
 from lightning_freq.models.classifier import ModelSpec
 from lightning_freq.store.run_folder import RunFolder
 
-_WHICH_DATA = ("path", "builtin", "labels", "file_column", "label_column", "first_label")
+_SOURCE_FIELDS = ("path", "builtin", "labels", "file_column", "label_column", "first_label")
+WHICH_DATA = [f"data.{name}" for name in _SOURCE_FIELDS]
 
 
 def labelled_images(config: Config, spec: ModelSpec) -> tuple[Config, ImageSet]:
@@ -22,7 +23,7 @@ def labelled_images(config: Config, spec: ModelSpec) -> tuple[Config, ImageSet]:
     """
     run = _training_config(config)
     if run is not None and config.data.path is None and config.data.builtin is None:
-        inherited = {key: getattr(run.data, key) for key in _WHICH_DATA}
+        inherited = {key: getattr(run.data, key) for key in _SOURCE_FIELDS}
         config = replace(config, data=replace(config.data, **inherited))
         _, images = training_images(run.data, spec.size, run.seed)
     else:

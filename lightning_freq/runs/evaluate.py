@@ -11,9 +11,11 @@ from typing import Any
 
 import pandas as pd
 import pyarrow.compute as pc
+from PIL import Image
 from torch import nn
 
 from lightning_freq import ranks, signals
+from lightning_freq.attacks.loop import evaluating
 from lightning_freq.config import Config
 from lightning_freq.data.classes import readable
 from lightning_freq.data.crops import whole_image
@@ -22,10 +24,11 @@ from lightning_freq.data.image_set import ImageSet
 from lightning_freq.data.loading import CroppedImages, default_workers
 from lightning_freq.data.sources import data_name
 from lightning_freq.errors import InputError, warn
-from lightning_freq.evaluation.conditions import evaluation_conditions
+from lightning_freq.evaluation.conditions import attacks_in, evaluation_conditions
 from lightning_freq.evaluation.evaluator import Evaluator
 from lightning_freq.evaluation.sharing import measure, own_share
 from lightning_freq.models.classifier import ModelSpec
+from lightning_freq.reporting import pictures
 from lightning_freq.reporting.metrics import named_metrics
 from lightning_freq.reporting.results import summarise
 from lightning_freq.reporting.tables import write_results
@@ -36,6 +39,7 @@ from lightning_freq.runs.eval_data import labelled_images
 from lightning_freq.runs.eval_model import crop_for, prepare_model
 from lightning_freq.runs.lifecycle import DEMO_NOTICE, claimed, conclude, folder_name, say, tracked
 from lightning_freq.runs.provenance import describe_launch
+from lightning_freq.runs.show import draw_conditions
 from lightning_freq.spectral import Band
 from lightning_freq.store.metrics import Logged
 from lightning_freq.store.records import RecordInfo, Records
@@ -44,6 +48,7 @@ from lightning_freq.store.run_folder import RunFolder
 _PROCESS_BATCH = 64
 _SECONDS_BETWEEN_SAVES = 10
 _CHANCE_MARGIN = 0.05
+_EXAMPLE_TILES = 12
 
 
 def evaluate(config: Config, model: nn.Module | None = None) -> pd.DataFrame:
@@ -136,7 +141,27 @@ def _run(
             for records, count in measure(evaluator, batches, info):
                 ranks.on_first(partial(parts.add, records))
                 progress.advance(count)
-        ranks.on_first(lambda: _finish(folder, tracker, spec))
+        ranks.on_first(
+            lambda: _finish(folder, tracker, spec, _example(source, cluster, evaluator, info))
+        )
+
+
+def _example(
+    source: EvaluationImages, cluster: Cluster, evaluator: Evaluator, info: RecordInfo
+) -> Image.Image | None:
+    """The first image through the first few bands, and under the first few attacks."""
+    batch = next(source.batches([0], cluster.device, workers=0))
+    if not batch.ids:
+        return None
+    attacks = attacks_in(evaluator.conditions)
+    # Evenly spaced, so that each method shows.
+    attacks = attacks[:: -(-len(attacks) // _EXAMPLE_TILES) or 1]
+    clean = [condition for condition in evaluator.conditions if condition.perturbation is None]
+    shown = clean[:_EXAMPLE_TILES] + [replace(clean[0], perturbation=attack) for attack in attacks]
+    with evaluating(evaluator.model):
+        return draw_conditions(
+            batch.pixels, shown, evaluator.fill, evaluator.model, batch.labels, info.classes
+        )
 
 
 def _batches(
@@ -182,7 +207,9 @@ def _saved_images(folder: RunFolder) -> set[str]:
     return {*pc.unique(records.table["image"]).to_pylist(), *records.info.skipped}
 
 
-def _finish(folder: RunFolder, tracker: Tracker, spec: ModelSpec) -> None:
+def _finish(
+    folder: RunFolder, tracker: Tracker, spec: ModelSpec, picture: Image.Image | None
+) -> None:
     records = folder.read_records()
     if records is None or not len(records.table):
         raise InputError("every image is damaged. `lightning-freq check` lists the causes.")
@@ -204,4 +231,6 @@ def _finish(folder: RunFolder, tracker: Tracker, spec: ModelSpec) -> None:
     logged = Logged(0, 0, metrics)
     folder.metrics.truncate(0)
     folder.metrics.append(logged)
-    tracker.log_evaluation(logged, records, results, None)
+    if picture is not None:
+        pictures.save(picture, folder.examples)
+    tracker.log_evaluation(logged, records, results, picture)

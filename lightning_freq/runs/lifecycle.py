@@ -12,7 +12,7 @@ import pandas as pd
 from lightning_freq import ranks
 from lightning_freq.config import Config
 from lightning_freq.errors import InputError
-from lightning_freq.reporting.report import write_report
+from lightning_freq.reporting.report import run_page
 from lightning_freq.reporting.results import summarise
 from lightning_freq.reporting.terminal import print_results
 from lightning_freq.reporting.tracker import Tracker
@@ -76,8 +76,10 @@ def conclude(folder: RunFolder) -> pd.DataFrame:
     def read() -> pd.DataFrame:
         results = summarise(Records.read(folder.records))
         if not (folder.finished and folder.report.exists()):
-            write_report(folder.path)
+            # Without a report, the next launch comes here again.
+            folder.report.unlink(missing_ok=True)
             folder.mark_finished()
+            run_page(folder.path).write(folder.report)
         print_results(results)
         print(f"Report: {folder.report}")
         return results

@@ -1,10 +1,11 @@
 """Writes that survive a kill or a full disk, and the version that stored files carry."""
 
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from lightning_freq.errors import InputError, RunError
 
@@ -17,6 +18,18 @@ def check_version(version: int, path: Path) -> None:
             f"{path} has format {version}, and this release reads up to {FORMAT_VERSION}. "
             "Upgrade lightning_freq."
         )
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """What one of our JSON files holds, or nothing if it does not exist."""
+    if not path.exists():
+        return {}
+    try:
+        content: dict[str, Any] = json.loads(path.read_bytes())
+        check_version(content["format_version"], path)
+    except (json.JSONDecodeError, UnicodeError, KeyError, TypeError) as error:
+        raise InputError(f"{path} is damaged, or was not written by lightning_freq.") from error
+    return content
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from typing import Any
 
 from lightning_freq.errors import InputError
 from lightning_freq.store.checkpoints import Checkpoints
-from lightning_freq.store.files import FORMAT_VERSION, check_version, write_text, writing
+from lightning_freq.store.files import FORMAT_VERSION, read_json, write_text, writing
 from lightning_freq.store.metrics import MetricsFile
 from lightning_freq.store.records import Records
 
@@ -34,15 +34,7 @@ class RunFolder:
 
     def read_manifest(self) -> dict[str, Any]:
         """What run.json holds, or nothing for a folder without a run."""
-        if not self.manifest.exists():
-            return {}
-        try:
-            manifest: dict[str, Any] = json.loads(self.manifest.read_bytes())
-            version = manifest["format_version"]
-        except (ValueError, KeyError, TypeError) as error:
-            raise InputError(f"{self.manifest} is damaged, or is not a run's.") from error
-        check_version(version, self.manifest)
-        return manifest
+        return read_json(self.manifest)
 
     def read_records(self) -> Records | None:
         """The records so far, also of an evaluation that has saved only some parts."""

@@ -183,9 +183,7 @@ def _draw_examples(
             [
                 pictures.Tile("unfiltered", batch.pixels[row]),
                 pictures.Tile(f"through {band_filter.band}", inputs[row]),
-                *pictures.attack_tiles(
-                    inputs[row], {name: x[row] for name, x in attacked.items()}, whole=True
-                ),
+                *pictures.attack_tiles(inputs[row], {name: x[row] for name, x in attacked.items()}),
             ]
             for row in range(len(inputs))
         ]

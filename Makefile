@@ -1,0 +1,85 @@
+# `make` lists the targets. It installs into .venv, or uses the conda environment made from
+# environment.yml when that is active.
+
+.DEFAULT_GOAL := help
+.PHONY: help install train eval study report bench bench-scale lint test test-slow test-studies \
+	test-slurm soak docs
+
+PYTHON ?= python3
+VENV := $(or $(and $(wildcard $(CONDA_PREFIX)/bin/lightning-freq),$(CONDA_PREFIX)),.venv)
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
+DEVELOPING := $(VENV)/.installed-dev
+
+# Values are taken as typed, so that a path may hold spaces, quotes and `$`.
+unexport BAND CONF DATA MODEL NAME FOLDER DEVICES NODES ARGS
+MAKEOVERRIDES :=
+quoted = '$(subst ','\'',$(value $1))'
+given = $(if $(value $1),$2$(call quoted,$1))
+SETTINGS = $(call given,CONF,--config=) $(call given,DATA,data.path=) $(call given,MODEL,model.name=) \
+	$(call given,DEVICES,trainer.devices=) $(call given,NODES,trainer.num_nodes=)
+RUN := exec $(BIN)/python -m lightning_freq
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-13s %s\n", $$1, $$2}' Makefile
+	@echo
+	@echo '  train, eval and study take CONF=preset DATA=folder MODEL=name DEVICES=8 NODES=2'
+	@echo '  and ARGS="key=value ...". NODES needs MASTER_ADDR=host and NODE_RANK=n.'
+
+install: $(INSTALLED) ## Install the package
+
+train: $(INSTALLED) ## Retrain on a band: BAND=lp65
+	@$(RUN) train $(SETTINGS) $(call given,BAND,band=) $(value ARGS)
+
+eval: $(INSTALLED) ## Evaluate a model or a run folder: MODEL=resnet18.a1_in1k DATA=folder BAND=lp30,hp30
+	@$(RUN) eval $(SETTINGS) $(call given,BAND,eval.bands=) $(value ARGS)
+
+study: $(INSTALLED) ## Run and draw a study: NAME=band-retraining
+	@$(RUN) study $(call given,NAME) $(SETTINGS) $(call given,BAND,study.bands=) $(value ARGS)
+
+report: $(INSTALLED) ## Redraw a report: FOLDER=runs
+	@$(RUN) report $(or $(call given,FOLDER),runs) $(value ARGS)
+
+bench: $(DEVELOPING) ## Time us beside torchattacks, foolbox, timm and plain PyTorch
+	@$(BIN)/python -m benchmarks $(call given,DATA,--data=) $(value ARGS)
+
+bench-scale: $(INSTALLED) ## Time start-up and evaluation on ten times the files
+	@$(BIN)/python -m benchmarks.scale $(value ARGS)
+
+lint: $(DEVELOPING) ## Run ruff, mypy and the import rules
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: $(DEVELOPING) ## Run the tests
+	$(PYTEST) -n 2 $(value ARGS)
+
+test-slow: $(DEVELOPING) ## Run the slow tests: the demo, real images, two nodes, the wheel
+	$(PYTEST) -n 2 -m slow $(value ARGS)
+
+test-studies: $(DEVELOPING) ## Run each study on the demo
+	$(PYTEST) -n 2 -m studies $(value ARGS)
+
+test-slurm: $(DEVELOPING) ## Signal and requeue a job on a private two-node SLURM (needs root)
+	$(PYTEST) -m slurm $(value ARGS)
+
+soak: $(DEVELOPING) ## Kill a run 30 times, and compare it with an unbroken one
+	$(PYTEST) -m soak -s $(value ARGS)
+
+docs: $(INSTALLED) ## Rewrite docs/settings.md from the config classes
+	$(BIN)/python docs/settings.py > docs/settings.md
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(INSTALLED): pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable .
+	@touch $@
+
+# torchattacks pins an old `requests`, which it does not need for the attacks that we compare with.
+$(DEVELOPING): pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps torchattacks
+	@touch $(INSTALLED) $@

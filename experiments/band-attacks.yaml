@@ -1,0 +1,42 @@
+title: Attacks on each band
+about: >-
+  Which frequencies break a standard model, and which of its features does an attack disturb?
+  The paper's Figures 1, 2, 8 and 9.
+study:
+  models: [resnet50.a1_in1k]
+  # Where the attacks act.
+  bands: [full, "bp0:120:15"]
+  # The filters that an attacked image is then seen through.
+  views: [full, lp10, lp30, lp65, lp110, hp10, hp30]
+runs:
+  attack:
+    each: models
+    eval:
+      model.name: "{item}"
+      attack.method: [fpgd, fpgd_l, strict]
+      attack.bands: "{bands}"
+  views:
+    each: models
+    eval:
+      model.name: "{item}"
+      eval.bands: "{views}"
+      attack.method: [fpgd, fpgd_l]
+      attack.bands: "{bands}"
+      attack.placement: filter_last
+figures: [attacks]
+
+demo:
+  study:
+    models: [mobilenetv1_025]
+    bands: [full, bp15-30, bp45-60, bp75-90]
+    views: [full, lp30]
+  runs:
+    train:
+      each: models
+      train: {model.name: "{item}", attack.method: none, eval.bands: full}
+    attack:
+      model: train
+      eval: {attack.eps: 4/255, attack.limit: 60}
+    views:
+      model: train
+      eval: {attack.eps: 4/255, attack.limit: 60}

@@ -1,0 +1,31 @@
+title: Retraining on one band
+about: >-
+  How much of the class does each band hold, and does a model that knows one band resist attacks
+  inside and outside it? The paper's Table 1 and Figures 1 and 4.
+study:
+  bands: [full, lp10, lp30, lp65, hp10, hp30, hp65, "bp0:120:15"]
+runs:
+  train:
+    each: bands
+    train:
+      band: "{item}"
+  matrix:
+    model: train
+    eval:
+      eval.bands: "{bands}"
+  attack:
+    model: train
+    eval:
+      attack.method: [fpgd, strict]
+      attack.bands: [in, out]
+    for:
+      full:
+        attack.bands: "{bands},{complements}"
+figures: [retraining]
+
+demo:
+  study:
+    bands: [full, lp65, bp15-30, bp45-60, bp75-90]
+  runs:
+    train:
+      train: {attack.method: none, eval.bands: "{item}"}

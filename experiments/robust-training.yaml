@@ -1,0 +1,49 @@
+title: Frequency and robustness
+about: >-
+  Does a network become more robust when it is made less sensitive to high frequencies, or made
+  to use a broader range of them? The question that the paper ends on.
+study:
+  # The first one is the baseline that the others are compared with.
+  variants: [standard, low-pass, band-augmentation, adversarial-all, adversarial-low, adversarial-high]
+  low: lp30
+  high: hp30
+  # What band augmentation draws from, and what every model is then seen through.
+  bands: [full, lp30, lp65, hp10, hp30, bp15-30, bp30-45]
+  eps: 2/255
+runs:
+  train:
+    each: variants
+    train:
+      train.adversarial.eps: "{eps}"
+    for:
+      standard: {}
+      low-pass: {band: "{low}"}
+      band-augmentation: {train.random_bands: "{bands}"}
+      adversarial-all: {train.adversarial: {method: fpgd, band: full}}
+      adversarial-low: {train.adversarial: {method: fpgd, band: "{low}"}}
+      adversarial-high: {train.adversarial: {method: fpgd, band: "{high}"}}
+  clean:
+    model: train
+    eval:
+      eval.bands: "{bands}"
+      eval.heatmap_stride: 16
+  attack:
+    model: train
+    eval:
+      attack.method: [fpgd, apgd, strict]
+      attack.bands: "full,{low},{high}"
+      attack.eps: "{eps}"
+      attack.steps: 20
+      attack.placement: adaptive
+figures: [robustness]
+
+demo:
+  study:
+    bands: [full, lp30, hp30, bp45-60]
+  runs:
+    train:
+      train: {attack.method: none, eval.bands: full, train.adversarial.steps: 1, train.epochs: 3}
+    clean:
+      eval: {eval.heatmap_stride: 22, eval.heatmap_limit: 12, eval.limit: 120}
+    attack:
+      eval: {attack.steps: 5, eval.limit: 120}

@@ -1,0 +1,1 @@
+"""Which runs a study needs, and which figures it draws."""

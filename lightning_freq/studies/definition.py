@@ -1,0 +1,205 @@
+"""Reads a study's YAML file, and expands it into runs. docs/studies.md describes the file."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from lightning_freq.config import build, find_file, read_layers
+from lightning_freq.data.sources import data_name
+from lightning_freq.errors import InputError, check_choice, nearest
+from lightning_freq.runs.lifecycle import folder_name
+from lightning_freq.settings_text import Setting, as_list, flatten, read_yaml
+from lightning_freq.spectral import FULL, parse_bands
+from lightning_freq.studies.figures import FIGURES
+
+MAX_RUNS = 2000
+_SECTIONS = ("title", "about", "study", "runs", "figures", "demo")
+_GROUP_KEYS = ("train", "eval", "each", "model", "for")
+_PLACEHOLDER = re.compile(r"\{(\w+)\}")
+
+Lists = dict[str, list[str]]
+
+
+@dataclass(frozen=True)
+class PlannedRun:
+    name: str
+    group: str
+    item: str
+    seed: int
+    command: str
+    settings: Sequence[Setting]
+    model: str | None
+    """The name of the run whose weights this one evaluates."""
+
+
+@dataclass(frozen=True)
+class Study:
+    name: str
+    title: str
+    about: str
+    folder: Path
+    figures: Sequence[str]
+    settings: Sequence[Setting]
+    """The user's own."""
+    runs: Sequence[PlannedRun]
+
+    @property
+    def jobs(self) -> list[list[PlannedRun]]:
+        """The runs of each model, in order. No job needs another, so they can run at once."""
+        jobs: dict[object, list[PlannedRun]] = {}
+        for run in self.runs:
+            jobs.setdefault(run.model or run.name, []).append(run)
+        return list(jobs.values())
+
+
+def load_study(name: str, files: Sequence[str], arguments: Sequence[Setting]) -> Study:
+    """Settings layer as the user's preset and files, the study's own, and the command line."""
+    path = find_file(name, "experiments")
+    content, layers = read_yaml(path), read_layers(files)
+    given = build([s for s in (*layers, *arguments) if not s.key.startswith("study.")])
+    if given.data.is_demo or not (given.data.path or given.data.builtin):
+        layers = [*read_layers(["demo"]), *layers]
+        demo = _mapping(content.pop("demo", {}), _SECTIONS, f"{path}: demo")
+        content = dict(OmegaConf.to_container(OmegaConf.merge(content, demo)))  # type: ignore[arg-type]
+    _mapping(content, _SECTIONS, str(path))
+    lists = _lists(content, [*layers, *arguments], path)
+    layers, arguments = (
+        [s for s in part if not s.key.startswith("study.")] for part in (layers, arguments)
+    )
+    config = build([*layers, *arguments])
+    lists.setdefault("seeds", [str(config.seed)])
+    folder = Path(config.out or f"runs/{folder_name(path.stem, data_name(config.data))}")
+    figures = as_list(content.get("figures", "overview"))
+    for figure in figures:
+        check_choice(f"{path}: figure", str(figure), FIGURES)
+    planner = _Planner(path, folder.expanduser(), lists, layers, arguments)
+    runs = planner.plan(_mapping(content.get("runs"), None, f"{path}: runs"))
+    title, about = str(content.get("title", path.stem)), str(content.get("about", ""))
+    return Study(path.stem, title, about, planner.folder, figures, [*layers, *arguments], runs)
+
+
+def _lists(content: dict[str, Any], given: Sequence[Setting], path: Path) -> Lists:
+    values = dict(flatten(_mapping(content.get("study", {}), None, f"{path}: study")))
+    known = [f"study.{name}" for name in dict.fromkeys([*values, "seeds"])]
+    for key, value, _ in given:
+        if key.startswith("study."):
+            check_choice("setting", key, known)
+            values[key.removeprefix("study.")] = value
+    lists = {name: list(dict.fromkeys(map(str, as_list(value)))) for name, value in values.items()}
+    if empty := next((name for name, items in lists.items() if not items), None):
+        raise InputError(f"study.{empty} is empty: expected at least one value.")
+    if "bands" in lists:
+        bands = parse_bands(lists["bands"])
+        lists["bands"] = [str(band) for band in bands]
+        lists["complements"] = [str(~band) for band in bands if band != FULL]
+    return lists
+
+
+def _mapping(value: Any, keys: Sequence[str] | None, where: str) -> dict[str, Any]:
+    if value == "":
+        return {}
+    if not isinstance(value, dict):
+        raise InputError(f"{where}: expected lines of `key: value`.")
+    for key in value if keys else ():
+        check_choice(f"{where}: key", key, keys or ())
+    return value
+
+
+@dataclass(frozen=True)
+class _Planner:
+    path: Path
+    folder: Path
+    lists: Lists
+    layers: Sequence[Setting]
+    arguments: Sequence[Setting]
+
+    def plan(self, groups: dict[str, Any]) -> list[PlannedRun]:
+        for name, group in groups.items():
+            if len(_mapping(group, _GROUP_KEYS, self._where(name)).keys() & {"train", "eval"}) != 1:
+                raise InputError(f"{self._where(name)}: expected either `train:` or `eval:`.")
+        trainings = [name for name in groups if "train" in groups[name]]
+        items = {name: self._items(name, groups, trainings) for name in groups}
+        count = len(self.lists["seeds"]) * sum(map(len, items.values()))
+        if not 0 < count <= MAX_RUNS:
+            raise InputError(f"{self.path} asks for {count:,} runs: expected 1 to {MAX_RUNS:,}.")
+        runs = [
+            self._run(name, groups[name], item, build([Setting("seed", seed)]).seed)
+            for seed in self.lists["seeds"]
+            for name in dict.fromkeys([*trainings, *groups])
+            for item in items[name]
+        ]
+        names = [run.name for run in runs]
+        if twice := next((name for name in names if names.count(name) > 1), None):
+            raise InputError(f'{self.path}: two runs would share the folder "{twice}".')
+        return runs
+
+    def _items(self, name: str, groups: dict[str, Any], trainings: list[str]) -> list[str]:
+        group = groups[name]
+        if "model" in group:
+            check_choice(f"{self._where(name)}: model", str(group["model"]), trainings)
+            group = groups[group["model"]]
+        if "each" not in group:
+            return [""]
+        check_choice(f"{self._where(name)}: each", str(group["each"]), self.lists)
+        if "for" in group and "train" in group and not _mentions_item(group["train"]):
+            # Only `for` tells these runs apart, so a mistyped item would train the default.
+            for item in self.lists[group["each"]]:
+                check_choice(f"study.{group['each']}", item, group["for"])
+        return self.lists[group["each"]]
+
+    def _run(self, name: str, group: dict[str, Any], item: str, seed: int) -> PlannedRun:
+        command, where = "train" if "train" in group else "eval", self._where(name)
+        special = _mapping(group.get("for", {}), None, where).get(item, {})
+        own = dict(flatten(_mapping(group[command], None, where)))
+        own |= dict(flatten(_mapping(special, None, where)))
+        run_name = _run_name(name, item, seed)
+        model = _run_name(group["model"], item, seed) if "model" in group else None
+        fixed = {"seed": str(seed), "out": str(self.folder / run_name)}
+        before, after = list(self.layers), list(self.arguments)
+        if model:
+            fixed["model.checkpoint"] = str(self.folder / model)
+            # The checkpoint knows these, and they were meant for its training.
+            before, after = (
+                [s for s in part if not s.key.startswith(("model.", "band"))]
+                for part in (before, after)
+            )
+        for key, value, _ in after:
+            if used := _PLACEHOLDER.search(str(own.get(key, ""))):
+                source = group.get("each") if used[1] == "item" else used[1]
+                raise InputError(f"{key}={value}: the study sets that. Give study.{source}.")
+        settings = [
+            *before,
+            Setting("wandb.group", self.folder.name),
+            *self._filled(own, {**self.lists, "item": [item]}, where),
+            *after,
+            *(Setting(key, value) for key, value in fixed.items()),
+        ]
+        build(settings)
+        return PlannedRun(run_name, name, item, seed, command, settings, model)
+
+    def _filled(self, own: Mapping[str, Any], lists: Lists, where: str) -> Iterator[Setting]:
+        def fill(match: re.Match[str]) -> str:
+            if match[1] not in lists:
+                raise InputError(
+                    f"{where}: no list is called {match[0]}.{nearest(match[1], lists)}"
+                )
+            return ",".join(lists[match[1]])
+
+        for key, value in own.items():
+            text = ",".join(map(str, value)) if isinstance(value, list) else value
+            yield Setting(key, _PLACEHOLDER.sub(fill, text), str(self.path))
+
+    def _where(self, group: str) -> str:
+        return f"{self.path}: runs.{group}"
+
+
+def _mentions_item(settings: Any) -> bool:
+    return "{item}" in str(settings)
+
+
+def _run_name(group: str, item: str, seed: int) -> str:
+    return folder_name(*filter(None, [group, item, f"seed{seed}"]))

@@ -1,0 +1,26 @@
+"""The sets of figures that a study's file can name. Each takes one seed's finished runs."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from lightning_freq.reporting.page import Figure
+from lightning_freq.reporting.report import overview
+from lightning_freq.reporting.run import Run
+from lightning_freq.studies.figures import attacks, retraining, robustness, sweep
+
+Groups = dict[str, list[Run]]
+"""The runs of each group, which are named after their items."""
+
+
+def _overview(groups: Groups) -> Iterator[Figure]:
+    named = [(f"{group}: {run.name}", run) for group, runs in groups.items() for run in runs]
+    return overview([replace(run, name=name) for name, run in named])
+
+
+FIGURES: dict[str, Callable[[Groups], Iterator[Figure]]] = {
+    "overview": _overview,
+    "retraining": lambda groups: retraining.draw(groups["matrix"], groups["attack"]),
+    "sweep": lambda groups: sweep.draw(groups["sweep"]),
+    "attacks": lambda groups: attacks.draw(groups["attack"], groups["views"]),
+    "robustness": lambda groups: robustness.draw(groups["clean"], groups["attack"]),
+}

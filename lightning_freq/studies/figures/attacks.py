@@ -1,0 +1,79 @@
+"""The paper's Figures 1, 2, 8 and 9: attacks on each band of a standard model."""
+
+from collections.abc import Iterator, Sequence
+
+import pandas as pd
+
+from lightning_freq.reporting import charts
+from lightning_freq.reporting.figures import (
+    STAR_NOTE,
+    TOP1,
+    attack_matrices,
+    budget_curves,
+    examples,
+    stacked,
+)
+from lightning_freq.reporting.page import Figure
+from lightning_freq.reporting.results import accuracy_by
+from lightning_freq.reporting.run import Run
+from lightning_freq.reporting.tables import attack_table
+from lightning_freq.studies.figures import claims
+
+
+def draw(attacked: Sequence[Run], views: Sequence[Run]) -> Iterator[Figure]:
+    if attacked:
+        yield from _by_band(attacked)
+        yield from budget_curves(attacked)
+        yield from examples(attacked)
+    if views:
+        yield from claims.low_frequencies_are_more_robust(views)
+        yield from _low_frequency_images(views)
+        yield from attack_matrices(views)
+
+
+def _by_band(runs: Sequence[Run]) -> Iterator[Figure]:
+    table = stacked(runs, lambda run: run.attacked[run.attacked["attack"] != "worst_case"])
+    if not len(table):
+        return
+    table = table[table["eps"] == table["eps"].min()]
+    shown = table[["run", "attack", "attack_band", *TOP1]]
+    yield Figure(
+        "attack-bands",
+        "Accuracy under an attack in each band",
+        f"Top-1 at ε = {255 * table['eps'].min():.3g}/255, with 95% intervals. fpgd leaks out of "
+        "its band, and fpgd_l goes past ε. Only strict keeps to both.",
+        shown,
+        charts.dots(shown, "attack_band", colour="attack", facet="run"),
+    )
+    yield Figure(
+        "summary",
+        "Size and leak of each attack",
+        "L∞ is the largest change of a pixel. The leak is the mean share of a perturbation's "
+        "energy outside the attack band.",
+        stacked(runs, lambda run: attack_table(run.results)).drop(columns=["band", "placement"]),
+    )
+
+
+def _low_frequency_images(runs: Sequence[Run]) -> Iterator[Figure]:
+    table = stacked(runs, _seen_through_each_filter)
+    if len(table):
+        yield Figure(
+            "low-frequency-images",
+            "F-PGD-L on images that low frequencies classify",
+            f"Top-1 in per cent on the images that are right both unfiltered and through "
+            f"{claims.LOW_BAND}, attacked in one band (rows) and then filtered (columns). "
+            + STAR_NOTE,
+            table,
+            charts.matrix(table, "band", "attack_band", facet="run"),
+        )
+
+
+def _seen_through_each_filter(run: Run) -> pd.DataFrame:
+    images = claims.classified_by_low_frequencies(run)
+    cells = run.attacked[run.attacked["attack"] == "fpgd_l"]
+    parts = []
+    for cell in cells.drop_duplicates(["band", "attack_band"]).to_dict("records"):
+        records = run.under(cell["band"], "fpgd_l", attack_band=cell["attack_band"])
+        accuracy = accuracy_by(records[records.index.isin(images)], ["band", "attack_band"])
+        parts.append(accuracy.drop(columns="correct").assign(note=cell["note"]))
+    return pd.concat(parts) if parts else pd.DataFrame()

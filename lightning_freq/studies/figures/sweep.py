@@ -1,0 +1,154 @@
+"""The paper's Figures 5, 6 and 7: standard models through growing bands."""
+
+from collections.abc import Iterator, Sequence
+
+import pandas as pd
+
+from lightning_freq.reporting import charts
+from lightning_freq.reporting.figures import filtered_accuracy, radius_curves, stacked
+from lightning_freq.reporting.page import Figure
+from lightning_freq.reporting.results import accuracy_by, class_names, sorted_bands
+from lightning_freq.reporting.run import Run
+from lightning_freq.reporting.tables import formatted, with_interval
+from lightning_freq.spectral import Band
+from lightning_freq.studies.figures import claims
+from lightning_freq.studies.figures.claims import LOW_BAND, MIN_CLASS_IMAGES
+
+BIASED_ABOVE = 0.7
+_DONORS = 5
+_TOO_FEW = f"No class has the {MIN_CLASS_IMAGES} images that this needs."
+
+
+def draw(runs: Sequence[Run]) -> Iterator[Figure]:
+    if not runs:
+        return
+    yield _summary(runs)
+    yield from radius_curves(runs)
+    yield from _against_share(runs)
+    yield from claims.low_frequencies_are_the_basis(runs)
+    yield from claims.high_frequencies_win_conflicts(runs)
+    yield from _class_figures(runs)
+
+
+def _summary(runs: Sequence[Run]) -> Figure:
+    table = stacked(runs, lambda run: run.clean)
+    grid = table.assign(cell=with_interval(table, "top1")).pivot(
+        index="band", columns="run", values="cell"
+    )
+    return Figure(
+        "summary",
+        "Top-1 through each band",
+        f"In per cent with the 95% interval, on {table['images'].min():,} images. In the paper, "
+        "on ImageNet, MobileNetV1 has 73.1% unfiltered and 4.6% through lp10.",
+        grid.loc[sorted_bands(grid.index), [run.name for run in runs]].fillna("").reset_index(),
+    )
+
+
+def _against_share(runs: Sequence[Run]) -> Iterator[Figure]:
+    if len(table := filtered_accuracy(runs)):
+        yield Figure(
+            "share",
+            "Accuracy against the share of bins kept",
+            "The same results by how much of the spectrum the model sees. If only the amount "
+            "mattered, and not which frequencies, the curves would coincide.",
+            table,
+            charts.lines(table, "bins_kept", colour="filter", facet="run", log=["bins_kept"]),
+        )
+
+
+def _class_figures(runs: Sequence[Run]) -> Iterator[Figure]:
+    table = stacked(runs, _low_pass_classes)
+    if not len(table):
+        yield Figure("classes", "Classes", _TOO_FEW)
+        return
+    full = table[table["band"] == "full"].set_index(["run", "label"])["top1"].rename("full")
+    low = table[table["band"] != "full"].join(full, on=["run", "label"])
+    measured = low[low["band"] == LOW_BAND]
+    biased = measured[measured["top1"] > BIASED_ABOVE].sort_values("top1", ascending=False)
+    counts = [
+        f"{(biased['run'] == name).sum()} of {len(group)} for {name}"
+        for name, group in measured.groupby("run", sort=False)
+    ]
+    yield Figure(
+        "biased-classes",
+        "Low-frequency-biased classes",
+        f"Classes above {BIASED_ABOVE:.0%} through {LOW_BAND}: {', '.join(counts)}. The paper "
+        "finds 115 of ImageNet's 1,000 for MobileNetV3-Large.",
+        _class_rows(biased),
+    )
+    best = low.sort_values("top1", ascending=False, kind="stable").drop_duplicates(["run", "label"])
+    losing = best[best["top1"] > best["full"]]
+    losing = losing.loc[(losing["full"] - losing["top1"]).sort_values(kind="stable").index]
+    yield Figure(
+        "losing-classes",
+        "Classes that lose accuracy as frequencies are added",
+        f"There are {len(losing)} whose best low-pass band beats the unfiltered image. Taking the "
+        "best of several bands finds small gains by chance, so trust a row only if its interval "
+        "lies above the unfiltered figure.",
+        _class_rows(losing),
+    )
+    yield from _moving_predictions(runs, set(table["label"]))
+
+
+def _low_pass_classes(run: Run) -> pd.DataFrame:
+    table = accuracy_by(_low_pass_records(run), ["band", "label"])
+    table = table[table["images"] >= MIN_CLASS_IMAGES]
+    return table.assign(**{"class": class_names(table["label"], run.info)})
+
+
+def _low_pass_records(run: Run) -> pd.DataFrame:
+    bands = [name for name in run.clean["band"] if name.startswith(("lp", "full"))]
+    return pd.concat([run.under(name) for name in bands or ["full"]])
+
+
+def _class_rows(table: pd.DataFrame) -> pd.DataFrame:
+    return table[["run", "class", "images", "band"]].assign(
+        **{
+            "top-1 % [95%]": with_interval(table, "top1"),
+            "unfiltered %": formatted(100 * table["full"], "{:.1f}"),
+        }
+    )
+
+
+def _moving_predictions(runs: Sequence[Run], labels: set[int]) -> Iterator[Figure]:
+    table = stacked(runs, lambda run: _flow(run, labels))
+    if len(table):
+        yield Figure(
+            "moving-predictions",
+            "How predictions move as the radius grows",
+            "For each model, the class that most often stands in for the right one under a "
+            f"low-pass filter, and the images of up to {_DONORS} classes that it takes from. The "
+            "last point is the unfiltered image. In the paper, on ImageNet, the spiders 72 to 77 "
+            "all start as class 73.",
+            table,
+            charts.lines(table, "radius", "share", colour="predicted", facet="classes"),
+        )
+
+
+def _flow(run: Run, labels: set[int]) -> pd.DataFrame:
+    records = _low_pass_records(run)
+    records = records[records["label"].isin(labels)]
+    corner = (run.info.size[0] ** 2 + run.info.size[1] ** 2) ** 0.5 / 2
+    radii = {name: min(Band.parse(name).high, corner) for name in records["band"].unique()}
+    records = records.assign(radius=records["band"].map(radii))
+    full = run.under("full")
+    mended = records[~records["correct"] & records.index.isin(full.index[full["correct"]])]
+    # Under the narrowest bands every class falls to the same few, similar or not.
+    wide = mended[mended["radius"] >= Band.parse(LOW_BAND).high]
+    mended = wide if len(wide) else mended
+    if not len(mended):
+        return pd.DataFrame()
+    attractor = mended["prediction"].mode().iloc[0]
+    donors = mended.loc[mended["prediction"] == attractor, "label"].value_counts().index[:_DONORS]
+    group = records[records["label"].isin(donors)]
+    name, *donor_names = class_names([attractor, *donors], run.info)
+    shares = pd.DataFrame(
+        {
+            "the right class": group["correct"],
+            "the stand-in": group["prediction"] == attractor,
+            "another class": ~group["correct"] & (group["prediction"] != attractor),
+        }
+    ).groupby(group["radius"].round(1).to_numpy())
+    table = shares.mean().rename_axis("radius").reset_index()
+    table = table.melt("radius", var_name="predicted", value_name="share")
+    return table.assign(classes=f"{run.name}: {name}", taken_from=", ".join(donor_names))

@@ -1,0 +1,99 @@
+"""Runs a study, each run as a process of its own: a failure or a launcher stays inside it."""
+
+import json
+import logging
+import subprocess
+import sys
+from contextlib import suppress
+from itertools import chain
+from pathlib import Path
+
+import pandas as pd
+
+from lightning_freq import signals
+from lightning_freq.config import build
+from lightning_freq.data.module import DEFAULT_SIZE
+from lightning_freq.data.sources import open_source
+from lightning_freq.errors import EXIT_UNFINISHED, Interrupted, RunError, check_range, some
+from lightning_freq.reporting.terminal import print_table
+from lightning_freq.runs.eval_data import WHICH_DATA
+from lightning_freq.store.files import write_text
+from lightning_freq.store.run_folder import RunFolder
+from lightning_freq.studies.definition import PlannedRun, Study
+from lightning_freq.studies.summary import conclude_study, write_manifest
+
+log = logging.getLogger(__name__)
+
+
+def list_runs(study: Study) -> None:
+    rows = [
+        (index, run.name, run.command, _state(study, run))
+        for index, job in enumerate(study.jobs)
+        for run in job
+    ]
+    print_table(pd.DataFrame(rows, columns=["index", "run", "command", "state"]))
+    print(f"For a job array: --array=0-{len(study.jobs) - 1}. Folder: {study.folder}")
+
+
+def run_study(study: Study, index: int | None = None) -> None:
+    """Run what is not finished, of the whole study or of one job, and draw what there is."""
+    check_range("--index", index, 0, len(study.jobs) - 1)
+    data = build(study.settings).data
+    if data.is_demo:
+        log.info("The study runs on the synthetic demo. Give data.path=FOLDER for real images.")
+    has_validation = open_source(data, data.size or DEFAULT_SIZE).val() is not None
+    write_manifest(study)
+    failed: list[str] = []
+    jobs = study.jobs if index is None else [study.jobs[index]]
+    with signals.deferred():
+        for run in chain.from_iterable(jobs):
+            if run.model in failed or not _complete(study, run, has_validation):
+                failed.append(run.name)
+    is_whole = all(_state(study, run) == "finished" for run in study.runs)
+    conclude_study(study, with_wandb=index is None or is_whole)
+    if failed:
+        raise RunError(
+            f"{len(failed)} of the study's runs failed, as said above: {some(failed)}. The report "
+            "shows the others. Repeat the command to try them again."
+        )
+
+
+def _complete(study: Study, run: PlannedRun, has_validation: bool) -> bool:
+    if _state(study, run) == "finished":
+        log.info(f"== {run.name} is finished.")
+        return True
+    log.info(f"== {run.name}")
+    arguments = _arguments(run)
+    if run.model and not has_validation:
+        # Given no data, `eval` takes the images that the training held out.
+        arguments = [a for a in arguments if a.partition("=")[0] not in WHICH_DATA]
+    with subprocess.Popen(
+        [sys.executable, "-m", "lightning_freq", run.command, *arguments]
+    ) as child:
+        while child.poll() is None and not signals.stop_requested():
+            with suppress(subprocess.TimeoutExpired):
+                child.wait(0.2)
+        child.terminate()
+    if signals.stop_requested() or child.returncode == EXIT_UNFINISHED:
+        raise Interrupted
+    if child.returncode == 0:
+        write_text(_receipt(study, run), json.dumps(_arguments(run)))
+    return child.returncode == 0
+
+
+def _arguments(run: PlannedRun) -> list[str]:
+    values = {key: value for key, value, _ in run.settings}
+    return [f"{k}={','.join(v) if isinstance(v, list) else v}" for k, v in values.items()]
+
+
+def _receipt(study: Study, run: PlannedRun) -> Path:
+    return study.folder / run.name / "arguments.json"
+
+
+def _state(study: Study, run: PlannedRun) -> str:
+    """A run that finished under other arguments is started again, to accept or refuse them."""
+    folder, receipt = RunFolder(study.folder / run.name), _receipt(study, run)
+    if not folder.finished:
+        return "started" if folder.manifest.exists() else "waiting"
+    is_same = receipt.exists() and receipt.read_text() == json.dumps(_arguments(run))
+    return "finished" if is_same else "finished with other settings"
