@@ -44,20 +44,22 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _train(arguments: argparse.Namespace) -> None:
-    from lightning_freq.runs.train import train
-
     config = _config(arguments)
     if config.data.path is None and config.data.builtin is None and not _has_preset(arguments):
         log.info("No data and no preset were given, so the demo preset runs.")
         arguments.config.insert(0, "demo")
         config = _config(arguments)
+    # After the settings are checked, since Lightning and timm take seconds to load.
+    from lightning_freq.runs.train import train
+
     train(config)
 
 
 def _eval(arguments: argparse.Namespace) -> None:
+    config = _config(arguments)
     from lightning_freq.runs.evaluate import evaluate
 
-    evaluate(_config(arguments))
+    evaluate(config)
 
 
 def _study(arguments: argparse.Namespace) -> None:

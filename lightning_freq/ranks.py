@@ -50,7 +50,7 @@ def on_every(action: Callable[[], T]) -> T:
 
 def on_first(action: Callable[[], T]) -> T:
     """Run on the first process alone, and give all of them its result or its error."""
-    outcome = [_attempt(action) if rank() == 0 else (None, None)]
+    outcome: list[Any] = [_attempt(action) if rank() == 0 else (None, None)]
     own_error = outcome[0][1]
     if is_distributed():
         dist.broadcast_object_list(outcome, 0, group=_group(dist.group.WORLD))

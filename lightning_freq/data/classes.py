@@ -135,4 +135,4 @@ def _fold(name: str) -> str:
 
 @cache
 def _descriptions() -> dict[str, str]:
-    return ImageNetInfo().label_descriptions(detailed=True, as_dict=True)
+    return ImageNetInfo().label_descriptions(as_dict=True)

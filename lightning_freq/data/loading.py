@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, default_collate
+from torch.utils.data import DataLoader, Dataset
 
 from lightning_freq import signals
 from lightning_freq.data.crops import Crop
@@ -85,6 +85,7 @@ def default_workers(processes: int, on_cpu: bool) -> int:
 
 
 def make_loader(dataset: Dataset[Any], workers: int, **options: Any) -> DataLoader[Any]:
+    options = {"pin_memory": torch.cuda.is_available(), **options}
     return DataLoader(
         dataset,
         num_workers=workers,
@@ -93,5 +94,5 @@ def make_loader(dataset: Dataset[Any], workers: int, **options: Any) -> DataLoad
         multiprocessing_context="fork" if workers and sys.platform == "linux" else None,
         # Its own generator, so that making a loader leaves torch's global one alone.
         generator=torch.Generator(),
-        **{"collate_fn": default_collate, "pin_memory": torch.cuda.is_available()} | options,
+        **options,
     )

@@ -45,8 +45,8 @@ class ParquetSource:
         self._root, self._config = root, config
         self._files: dict[str, list[Path]] = {}
         for file in parquet_files(root):
-            split = _SPLIT.search(file.relative_to(root).as_posix())
-            self._files.setdefault(split[1] if split else "train", []).append(file)
+            named = _SPLIT.search(file.relative_to(root).as_posix())
+            self._files.setdefault(named[1] if named else "train", []).append(file)
         for split, files in self._files.items():
             if len(folders := {file.parent.name for file in files}) > 1:
                 raise InputError(

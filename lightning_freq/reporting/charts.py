@@ -41,7 +41,7 @@ def lines(
     if f"{y}_low" in table:
         layers.insert(0, base.mark_area(opacity=0.13).encode(*_interval(y)))
     marks = base.mark_point(filled=True, size=45, opacity=int(points))
-    marks = marks.encode(alt.Y(**_number(y, log)), _tooltip(table))
+    marks = marks.encode(alt.Y(**_number(y, log)), tooltip=_tooltip(table))
     layers.append(marks.encode(*_shape(table, colour)) if points else marks)
     return _assemble(layers, table, facet, _FACET_WIDTH if facet else _WIDTH)
 
@@ -55,7 +55,7 @@ def dots(
         order = _order(table, colour)
         base = base.encode(*_colour(table, colour), alt.XOffset(f"{colour}:N", sort=order))
     marks = base.mark_point(filled=True, size=55, opacity=1).encode(
-        alt.Y(**_number("top1")), _tooltip(table), *_shape(table, colour)
+        alt.Y(**_number("top1")), *_shape(table, colour), tooltip=_tooltip(table)
     )
     per_value = 24 + 9 * (table[colour].nunique() if colour else 1)
     width = max(_FACET_WIDTH if facet else _WIDTH, per_value * table[x].nunique())
@@ -75,7 +75,7 @@ def matrix(
     base = alt.Chart().encode(
         alt.X(**_category(table, x), axis=alt.Axis(labelAngle=-45, labelOverlap=not labelled)),
         alt.Y(**_category(table, y), axis=alt.Axis(labelOverlap=not labelled)),
-        _tooltip(table),
+        tooltip=_tooltip(table),
     )
     scale = alt.Scale(scheme="viridis", domain=[0, 1])
     shade = alt.Color(f"{value}:Q", scale=scale, title=_title(value), legend=alt.Legend(format="%"))
@@ -167,4 +167,4 @@ def _tooltip(table: pd.DataFrame) -> Any:
         else:
             pattern = ".1%" if column.startswith(_FRACTIONS) else ",.6~g"
             fields.append(alt.Tooltip(f"{column}:Q", title=_title(column), format=pattern))
-    return alt.Tooltip(fields)
+    return fields

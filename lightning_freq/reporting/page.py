@@ -45,7 +45,7 @@ class Page:
         html = templates.get_template("page.html").render(
             page=self,
             figures=[_view(figure) for figure in self.figures],
-            vega=vl_convert.javascript_bundle(vl_version=_VEGA_LITE),
+            vega=vl_convert.javascript_bundle("window.vegaEmbed = vegaEmbed;", _VEGA_LITE),
         )
         write_text(path, html)
 

@@ -98,7 +98,7 @@ class BandEvaluation(Callback):
                 self._measure(trainer, module, self._images)
         self.results = summarise(self.records)
         self.metrics = named_metrics(self.records, self.results)
-        module.log_dict(self.metrics, logger=bool(trainer.loggers))
+        module.log_dict(self.metrics)
         if trainer.is_global_zero:
             for doubt in self.records.info.warnings:
                 warn(doubt)

@@ -30,7 +30,7 @@ def make_optimizer(backbone: nn.Module, config: TrainConfig, rate: float) -> opt
     if decay is None:
         decay = 1e-4 if config.optimizer == "sgd" else 0.05
     # timm's transformers name their position embeddings and the like.
-    exempt = getattr(backbone, "no_weight_decay", set)()
+    exempt: set[str] = getattr(backbone, "no_weight_decay", set)()
     decayed: list[nn.Parameter] = []
     others: list[nn.Parameter] = []
     for name, parameter in backbone.named_parameters():

@@ -43,7 +43,7 @@ class Resuming(Callback):
         epoch, step = self._checkpoint["epoch"], self._checkpoint["global_step"]
         self._data.start = epoch, step - epoch * self._data.steps_per_epoch
         self._data.skipped = self._checkpoint["skipped"] if trainer.is_global_zero else 0
-        epochs = trainer.fit_loop.epoch_progress.current
+        epochs: Any = trainer.fit_loop.epoch_progress.current
         epochs.ready = epochs.started = epochs.processed = epochs.completed = epoch
         steps = trainer.fit_loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step
         steps.total.ready = steps.total.completed = step

@@ -181,23 +181,22 @@ def _class_correlation(subject: str, ours: pd.DataFrame, theirs: pd.DataFrame) -
     labels, classes = pd.factorize(ours["label"][usable])
     first, second = (frame["correct"][usable].to_numpy(dtype=float) for frame in (ours, theirs))
 
-    def correlation(labels: np.ndarray, first: np.ndarray, second: np.ndarray) -> float:
-        counts = np.bincount(labels).clip(min=1)
-        accuracies = [np.bincount(labels, right) / counts for right in (first, second)]
+    def correlation(rows: np.ndarray) -> float:
+        counts = np.bincount(labels[rows]).clip(min=1)
+        accuracies = [np.bincount(labels[rows], right[rows]) / counts for right in (first, second)]
         return np.corrcoef(*accuracies)[0, 1] if np.ptp(accuracies, axis=1).all() else 0.0
 
     estimate, detail = _UNKNOWN, f"{len(classes)} classes"
     if len(classes) < MIN_CLASSES:
         detail = f"needs {MIN_CLASSES} classes of {MIN_CLASS_IMAGES} images"
-    elif (value := correlation(labels, first, second)) == 0:
+    elif (value := correlation(np.arange(len(labels)))) == 0:
         detail = "every class has the same accuracy"
     else:
         interval = stats.bootstrap(
-            (labels, first, second),
+            (np.arange(len(labels)),),
             correlation,
             n_resamples=1000,
             batch=20,
-            paired=True,
             confidence_level=LEVEL,
             method="percentile",
             random_state=0,

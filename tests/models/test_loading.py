@@ -1,0 +1,93 @@
+import os
+from pathlib import Path
+
+import pytest
+import timm
+import torch
+import transformers
+from PIL import Image
+from safetensors.torch import save_file
+
+from lightning_freq import FPGD, InputError, load_classifier
+from lightning_freq.models.backbones import create_backbone, describe
+from lightning_freq.models.classifier import Classifier
+from lightning_freq.models.freezing import frozen_copy
+from lightning_freq.runs.eval_model import crop_for
+
+
+def test_mobilenetv1_has_the_papers_size_and_takes_any_width():
+    def size(name):
+        return sum(weight.numel() for weight in create_backbone(name).parameters())
+
+    assert size("mobilenetv1_100") == 4_231_976
+    assert size("mobilenetv1_050") == 1_331_592
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("mobilenetv1_025", "resnet18", "mobilenetv3_small_050", "efficientnet_b0"),
+        *("vit_tiny_patch16_224", "swin_tiny_patch4_window7_224"),
+    ],
+)
+def test_each_family_can_be_frozen_without_change_and_attacked(name):
+    torch.manual_seed(0)
+    backbone, images = create_backbone(name, outputs=5, size=64), torch.rand(4, 3, 64, 64)
+    model = Classifier(backbone, describe(name, backbone, 64))
+    with torch.no_grad():
+        for _ in range(3):
+            model(images)
+    frozen = frozen_copy(model)
+    assert model.training
+    torch.testing.assert_close(frozen(images), model.eval()(images), atol=1e-4, rtol=1e-3)
+    assert not any(isinstance(layer, torch.nn.BatchNorm2d) for layer in frozen.modules())
+    assert FPGD("lp10", steps=1)(frozen, images, torch.arange(4)).audit.linf.min() > 0
+
+
+@pytest.mark.parametrize("form", ["plain.pt", "wrapped.pth", "weights.safetensors"])
+def test_a_weights_file_gives_timms_own_logits(form):
+    original = timm.create_model("test_vit", num_classes=7).eval()
+    weights = original.state_dict()
+    if form == "wrapped.pth":
+        weights = {"epoch": 3, "state_dict": {f"module.{k}": v for k, v in weights.items()}}
+    (save_file if form.endswith("safetensors") else torch.save)(weights, form)
+    images = torch.rand(2, 3, 160, 160)
+    # This architecture's config normalises with 0.5, not with ImageNet's values.
+    torch.testing.assert_close(load_classifier(form, "test_vit")(images), original(2 * images - 1))
+
+
+def test_weights_of_another_architecture_are_refused():
+    torch.save(timm.create_model("test_resnet").state_dict(), "weights.pt")
+    with pytest.raises(InputError, match='does not fit "resnet18"'):
+        load_classifier("weights.pt", "resnet18")
+    with pytest.raises(InputError, match=r"model\.name"):
+        load_classifier("weights.pt")
+
+
+def test_a_file_that_would_run_code_is_refused():
+    class Payload:
+        def __reduce__(self):
+            return os.mkdir, ("ran",)
+
+    torch.save({"state_dict": Payload()}, "weights.pt")
+    with pytest.raises(InputError, match="not safe"):
+        load_classifier("weights.pt", "resnet18")
+    assert not Path("ran").exists()
+
+
+def test_a_mistyped_model_gets_the_nearest_name():
+    with pytest.raises(InputError, match='Did you mean "resnet18"'):
+        load_classifier("resnt18")
+
+
+def test_a_transformers_model_is_preprocessed_as_its_processor_does():
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32}
+    original = transformers.ViTForImageClassification(transformers.ViTConfig(**sizes)).eval()
+    processor = transformers.ViTImageProcessor(size={"height": 32, "width": 32})
+    original.save_pretrained("vit")
+    processor.save_pretrained("vit")
+    image = Image.effect_mandelbrot((70, 45), (-2, -1, 1, 1), 50).convert("RGB")
+    model = load_classifier("transformers:vit")
+    ours = model(crop_for(model.spec)(image)[None] / 255)
+    theirs = original(**processor(image, return_tensors="pt")).logits
+    torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=0)

@@ -1,0 +1,31 @@
+"""Runs whose records are written directly, so that each statistic has a known answer."""
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from lightning_freq.reporting.run import Run
+from lightning_freq.store.records import SCHEMA, RecordInfo, Records
+from lightning_freq.store.run_folder import RunFolder
+
+
+def rows(right, band="full", attack="none", attack_band="", classes=10, **more):
+    """Image i has class i % classes, and a wrong prediction is the next class."""
+    right = np.asarray(right, dtype=bool)
+    labels = np.arange(len(right)) % classes
+    columns = {"run": "", "epoch": 0, "image": [f"{i:06}" for i in range(len(right))]}
+    columns |= {"band": band, "attack": attack, "attack_band": attack_band}
+    columns |= {"placement": "filter_first", "eps": 0.0, "steps": 0}
+    columns |= {"eps": 1 / 255, "steps": 2} if attack != "none" else {}
+    columns |= {"label": labels, "prediction": (labels + ~right) % classes, "rank": 2 - right}
+    return pd.DataFrame(dict.fromkeys(SCHEMA.names) | columns | more)
+
+
+def first(count, of=200):
+    return np.arange(of) < count
+
+
+def run(*parts, name="model", **info):
+    table = pa.Table.from_pandas(pd.concat(parts), SCHEMA, preserve_index=False)
+    info = {"classes": [f"class {i}" for i in range(10)]} | info
+    return Run(name, RunFolder(name), Records(table, RecordInfo(**info)))

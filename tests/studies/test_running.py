@@ -1,0 +1,125 @@
+import os
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+from lightning_freq.config import build
+from lightning_freq.errors import InputError, RunError
+from lightning_freq.settings_text import from_argument, shipped
+from lightning_freq.studies.definition import load_study
+from lightning_freq.studies.runner import list_runs, run_study
+from lightning_freq.studies.summary import study_page
+from tests import tiny
+from tests.reporting.browser import opened
+from tests.reporting.wandb_file import read_history, read_records
+
+NAMES = sorted(path.stem for path in shipped("experiments").glob("*.yaml"))
+OWN = """
+study: {models: [mobilenetv1_001, no_such_model]}
+runs:
+  train: {each: models, train: {model.name: "{item}"}}
+  test: {model: train, eval: {eval.bands: lp3}}
+"""
+
+
+def study(name, *settings, files=()):
+    return load_study(name, files, [from_argument(setting) for setting in settings])
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_each_study_plans_with_and_without_data(name):
+    assert not any(build(run.settings).data.is_demo for run in study(name, "data.path=x").runs)
+    for job in study(name).jobs:
+        assert job[0].command == "train"
+        assert all(run.model == job[0].name for run in job[1:])
+
+
+def test_the_standard_model_faces_each_band_and_its_complement_for_each_seed(capsys):
+    planned = study(
+        "band-retraining", "study.bands=full,LP10", "study.seeds=3,4", files=["imagenette"]
+    )
+    configs = {run.name: build(run.settings) for run in planned.runs}
+    assert configs["attack-full-seed4"].attack.bands == ["full", "lp10", "hp10"]
+    assert configs["attack-lp10-seed3"].attack.bands == ["in", "out"]
+    assert (configs["train-lp10-seed4"].band, configs["train-lp10-seed4"].seed) == ("lp10", 4)
+    list_runs(planned)
+    assert "--array=0-3" in capsys.readouterr().out
+    assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "setting", "message"),
+    [
+        ("band-retrain", "seed=0", 'Did you mean "band-retraining"'),
+        ("band-retraining", "band=lp10", r"Give study\.bands"),
+        ("band-retraining", "study.band=lp10", r'Did you mean "study\.bands"'),
+        ("band-sweep", "model.name=resnet18", r"Give study\.models"),
+        ("robust-training", "study.variants=lowpass", 'Did you mean "low-pass"'),
+    ],
+)
+def test_a_setting_that_would_not_mean_what_it_says_is_refused(name, setting, message):
+    with pytest.raises(InputError, match=message):
+        study(name, "data.path=x", setting)
+
+
+def test_a_users_study_survives_a_bad_model_and_skips_what_is_finished(stripes, capfd):
+    Path("own.yaml").write_text(OWN)
+    settings = [s for s in tiny.settings(stripes / "train", "out") if "model.name" not in s]
+    settings += ["wandb.mode=offline", "data.val_fraction=0.25"]
+    with pytest.raises(RunError, match="2 of the study's runs failed"):
+        run_study(study("own.yaml", *settings))
+    assert '"no_such_model" is not a timm model' in capfd.readouterr().err
+    assert "train-no_such_model-seed0" in study_page(Path("out")).warnings[0]
+    # The evaluation saw only the images that the training held out.
+    results = Path("out/test-mobilenetv1_001-seed0/results.csv")
+    assert pd.read_csv(results)["images"].max() == 12
+
+    (summary,) = Path("out/wandb").glob("offline-run-*/*.wandb")
+    assert any(key.startswith("tables/bands") for key in read_history(summary)[0])
+    assert any(key.startswith("figures/radius") for key in read_history(summary)[0])
+    (member,) = results.parent.glob("wandb/offline-run-*/*.wandb")
+    run = next(record.run for record in read_records(member) if record.HasField("run"))
+    assert (run.run_group, list(run.tags)) == ("out", ["lp10"])
+
+    run_study(study("own.yaml", *settings), index=0)
+    assert "Report: out/t" not in capfd.readouterr().out
+    with pytest.raises(RunError):
+        run_study(study("own.yaml", *settings, "train.epochs=3"), index=0)
+    assert "train.epochs was 2 and is now 3" in capfd.readouterr().err
+
+
+def on_the_demo(name):
+    tiny.succeed("study", name, "out=out", env={**os.environ, "HF_HUB_OFFLINE": "1"})
+    with opened(Path("out/report.html")) as page:
+        assert "synthetic" in page.locator(".warning").first.inner_text()
+    return {figure.name: figure.table for figure in study_page(Path("out")).figures}
+
+
+@pytest.mark.studies
+def test_retraining_finds_the_planted_bands():
+    table = on_the_demo("band-retraining")["retraining"]
+    top1 = table[table["model"] == "retrained"].set_index("band")["top1"]
+    assert top1.pop("bp45-60") < 0.27
+    assert top1.min() > 0.8
+
+
+@pytest.mark.studies
+def test_the_sweep_finds_the_planted_bands():
+    top1 = on_the_demo("band-sweep")["radius"].set_index("band")["top1"]
+    assert max(top1["lp10"], top1["hp100"]) < 0.27
+    assert min(top1["lp30"], top1["hp10"]) > 0.4
+
+
+@pytest.mark.studies
+def test_attacks_hurt_most_in_the_planted_bands():
+    table = on_the_demo("band-attacks")["attack-bands"]
+    top1 = table[table["attack"] == "strict"].set_index("attack_band")["top1"]
+    assert max(top1["bp15-30"], top1["bp75-90"]) < top1["bp0-15"]
+
+
+@pytest.mark.studies
+def test_band_augmentation_uses_both_planted_bands():
+    top1 = on_the_demo("robust-training")["bands"].set_index(["run", "band"])["top1"]
+    assert top1["band-augmentation"][["lp30", "hp30"]].min() > 0.8
+    assert top1[:, "bp45-60"].max() < 0.3
