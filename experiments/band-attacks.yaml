@@ -28,7 +28,7 @@ figures: [attacks]
 demo:
   study:
     models: [mobilenetv1_025]
-    bands: [full, bp15-30, bp45-60, bp75-90]
+    bands: [full, bp0-15, bp15-30, bp75-90]
     views: [full, lp30]
   runs:
     train:

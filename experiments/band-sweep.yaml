@@ -22,7 +22,7 @@ figures: [sweep]
 demo:
   study:
     models: [mobilenetv1_025]
-    bands: [full, lp10, lp30, hp30, hp100]
+    bands: [full, lp10, lp30, hp10, hp100]
   runs:
     train:
       each: models

@@ -9,7 +9,7 @@ from lightning_freq.attacks import METHODS, Attack
 from lightning_freq.errors import InputError
 from lightning_freq.evaluation.config import AttackConfig, EvalConfig
 from lightning_freq.evaluation.sinusoid import Sinusoid, grid
-from lightning_freq.spectral import Band, parse_bands
+from lightning_freq.spectral import FULL, Band, parse_bands
 
 MAX_CONDITIONS = 10_000
 DEFAULT_BANDS = parse_bands("full,lp10,lp30,lp65,hp10,hp30,hp65,bp0:120:15")
@@ -50,14 +50,16 @@ class Condition:
         }
 
 
+def default_bands(size: Size) -> list[Band]:
+    """Without those that hold nothing at this size, or the same as `full`."""
+    return [FULL, *(band for band in DEFAULT_BANDS if band.bins(*size) and (~band).bins(*size))]
+
+
 def training_conditions(
     band: Band, size: Size, settings: EvalConfig, attack: AttackConfig, seed: int
 ) -> list[Condition]:
     """After each epoch: every band on a subset, and attacks on the training band's input."""
-    if settings.bands is None:
-        bands = [default for default in DEFAULT_BANDS if default.bins(*size)]
-    else:
-        bands = _named(settings.bands, size)
+    bands = default_bands(size) if settings.bands is None else _named(settings.bands, size)
     limit = attack.limit or TRAINING_ATTACK_LIMIT
     sweep_limit = settings.limit or settings.sweep_limit
     return _plan(

@@ -58,7 +58,8 @@ class Tracker:
         options: dict[str, Any] = {
             "id": run_id,
             "name": self._folder.resolve().name,
-            "dir": self._folder,
+            # W&B's helper process may have another working directory.
+            "dir": self._folder.resolve(),
             "job_type": kind,
             "config": dict(settings),
             "project": self._config.project,

@@ -17,9 +17,9 @@ from lightning_freq.data.loading import to_pixels
 from lightning_freq.data.module import DEFAULT_SIZE
 from lightning_freq.errors import InputError
 from lightning_freq.evaluation.conditions import (
-    DEFAULT_BANDS,
     Condition,
     attacks_in,
+    default_bands,
     evaluation_conditions,
 )
 from lightning_freq.evaluation.config import AttackConfig
@@ -91,7 +91,7 @@ def _conditions(config: Config, band: Band, size: int, *, attacked: bool) -> lis
         attack = replace(attack, method=["fpgd", "fpgd_l", "strict"])
     if str(band) == "full" and attack.bands == AttackConfig().bands:
         attack = replace(attack, bands=["full", *present(_ATTACK_BANDS)])
-    settings = replace(config.eval, bands=config.eval.bands or present(DEFAULT_BANDS))
+    settings = replace(config.eval, bands=config.eval.bands or present(default_bands((size, size))))
     conditions = evaluation_conditions(band, (size, size), settings, attack, config.seed)
     if len({c.band for c in conditions}) + len(attacks_in(conditions)) > MAX_TILES:
         raise InputError(f"a picture holds {MAX_TILES} bands and attacks at most. Ask for fewer.")

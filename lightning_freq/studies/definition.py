@@ -57,29 +57,35 @@ class Study:
 
 
 def load_study(name: str, files: Sequence[str], arguments: Sequence[Setting]) -> Study:
-    """Settings layer as the user's preset and files, the study's own, and the command line."""
+    """Settings layer as the user's preset and files, the study's own, and the command line.
+
+    An argument `GROUP:key=value` goes to the runs of one group.
+    """
     path = find_file(name, "experiments")
     content, layers = read_yaml(path), read_layers(files)
-    given = build([s for s in (*layers, *arguments) if not s.key.startswith("study.")])
+    given = build(_common([*layers, *arguments]))
     if given.data.is_demo or not (given.data.path or given.data.builtin):
         layers = [*read_layers(["demo"]), *layers]
         demo = _mapping(content.pop("demo", {}), _SECTIONS, f"{path}: demo")
         content = dict(OmegaConf.to_container(OmegaConf.merge(content, demo)))  # type: ignore[arg-type]
     _mapping(content, _SECTIONS, str(path))
     lists = _lists(content, [*layers, *arguments], path)
-    layers, arguments = (
-        [s for s in part if not s.key.startswith("study.")] for part in (layers, arguments)
-    )
-    config = build([*layers, *arguments])
+    common = _common([*layers, *arguments])
+    config = build(common)
     lists.setdefault("seeds", [str(config.seed)])
     folder = Path(config.out or f"runs/{folder_name(path.stem, data_name(config.data))}")
     figures = as_list(content.get("figures", "overview"))
     for figure in figures:
         check_choice(f"{path}: figure", str(figure), FIGURES)
-    planner = _Planner(path, folder.expanduser(), lists, layers, arguments)
+    planner = _Planner(path, folder.expanduser(), lists, _common(layers), arguments)
     runs = planner.plan(_mapping(content.get("runs"), None, f"{path}: runs"))
     title, about = str(content.get("title", path.stem)), str(content.get("about", ""))
-    return Study(path.stem, title, about, planner.folder, figures, [*layers, *arguments], runs)
+    return Study(path.stem, title, about, planner.folder, figures, common, runs)
+
+
+def _common(settings: Sequence[Setting]) -> list[Setting]:
+    """The settings that are meant for every run."""
+    return [s for s in settings if not s.key.startswith("study.") and ":" not in s.key]
 
 
 def _lists(content: dict[str, Any], given: Sequence[Setting], path: Path) -> Lists:
@@ -121,6 +127,8 @@ class _Planner:
         for name, group in groups.items():
             if len(_mapping(group, _GROUP_KEYS, self._where(name)).keys() & {"train", "eval"}) != 1:
                 raise InputError(f"{self._where(name)}: expected either `train:` or `eval:`.")
+        for key in (setting.key for setting in self.arguments if ":" in setting.key):
+            check_choice(f"{key}: group", key.partition(":")[0], groups)
         trainings = [name for name in groups if "train" in groups[name]]
         items = {name: self._items(name, groups, trainings) for name in groups}
         count = len(self.lists["seeds"]) * sum(map(len, items.values()))
@@ -159,7 +167,12 @@ class _Planner:
         run_name = _run_name(name, item, seed)
         model = _run_name(group["model"], item, seed) if "model" in group else None
         fixed = {"seed": str(seed), "out": str(self.folder / run_name)}
-        before, after = list(self.layers), list(self.arguments)
+        before, after = list(self.layers), _common(self.arguments)
+        after += [
+            Setting(key.removeprefix(f"{name}:"), value)
+            for key, value, _ in self.arguments
+            if key.startswith(f"{name}:")
+        ]
         if model:
             fixed["model.checkpoint"] = str(self.folder / model)
             # The checkpoint knows these, and they were meant for its training.

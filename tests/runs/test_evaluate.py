@@ -68,7 +68,9 @@ def test_any_module_can_be_evaluated_and_wrong_labels_get_the_at_chance_warning(
         evaluate(load_config(*settings), module)
 
 
-@pytest.mark.parametrize(("images", "processes"), [(7, 2), (1, 2), pytest.param(7, 3, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("images", "processes"), [(7, 2), (1, 2), pytest.param(7, 3, marks=pytest.mark.slow)]
+)
 def test_processes_share_the_images_and_count_each_once(trained, images, processes):
     settings = (f"model.checkpoint={trained}", *ATTACKED, f"eval.limit={images}")
     evaluate(load_config(*settings, "out=one"))

@@ -37,12 +37,20 @@ def test_each_study_plans_with_and_without_data(name):
 
 def test_the_standard_model_faces_each_band_and_its_complement_for_each_seed(capsys):
     planned = study(
-        "band-retraining", "study.bands=full,LP10", "study.seeds=3,4", files=["imagenette"]
+        "band-retraining",
+        "study.bands=full,LP10",
+        "study.seeds=3,4",
+        "attack:eval.limit=7",
+        files=["imagenette"],
     )
     configs = {run.name: build(run.settings) for run in planned.runs}
     assert configs["attack-full-seed4"].attack.bands == ["full", "lp10", "hp10"]
     assert configs["attack-lp10-seed3"].attack.bands == ["in", "out"]
     assert (configs["train-lp10-seed4"].band, configs["train-lp10-seed4"].seed) == ("lp10", 4)
+    assert (configs["attack-lp10-seed3"].eval.limit, configs["train-lp10-seed3"].eval.limit) == (
+        7,
+        None,
+    )
     list_runs(planned)
     assert "--array=0-3" in capsys.readouterr().out
     assert not Path("runs").exists()
@@ -54,6 +62,7 @@ def test_the_standard_model_faces_each_band_and_its_complement_for_each_seed(cap
         ("band-retrain", "seed=0", 'Did you mean "band-retraining"'),
         ("band-retraining", "band=lp10", r"Give study\.bands"),
         ("band-retraining", "study.band=lp10", r'Did you mean "study\.bands"'),
+        ("band-retraining", "trian:seed=1", 'Did you mean "train"'),
         ("band-sweep", "model.name=resnet18", r"Give study\.models"),
         ("robust-training", "study.variants=lowpass", 'Did you mean "low-pass"'),
     ],

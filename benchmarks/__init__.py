@@ -1,0 +1,1 @@
+"""Speed and memory, measured beside other tools. docs/benchmarks.md has the results."""
