@@ -35,7 +35,7 @@ def lines(
 ) -> Chart:
     """Lines over a number, each in its 95% interval where the table has one."""
     whole = {"tickMinStep": 1} if pd.api.types.is_integer_dtype(table[x]) else {}
-    across = alt.X(**_number(x, log, **whole))
+    across = alt.X(**_number(x, log, tickCount=6, labelFlush=False, **whole))
     base = alt.Chart().encode(across, *_colour(table, colour))
     layers = [base.mark_line(strokeWidth=1.8).encode(alt.Y(**_number(y, log)))]
     if f"{y}_low" in table:
