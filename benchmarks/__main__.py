@@ -47,7 +47,9 @@ def main() -> int:
         setup = Setup(data, arguments.data is not None, arguments.device, arguments.rounds)
         for part in arguments.only:
             print(f"Timing {part} on {setup.device}, with {torch.get_num_threads()} threads")
-            rows += PARTS[part](setup)
+            for row in PARTS[part](setup):
+                print("  {work}, beside {beside}: {speed-up [range]}".format_map(row.cells()))
+                rows.append(row)
     print_table(pd.DataFrame(row.cells() for row in rows))
     return int(any(row.cells()["agree"] == "NO" for row in rows))
 

@@ -1,5 +1,6 @@
 """Times contenders in turns, each in a process of its own, so that none shares another's heap."""
 
+import logging
 import multiprocessing
 import resource
 import sys
@@ -76,7 +77,7 @@ def contest(
     setup: Setup, contenders: Mapping[str, Contender], rounds: int = 0
 ) -> dict[str, Result]:
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["lightning_freq.runs.train", "torchattacks", "foolbox"])
+    context.set_forkserver_preload(["benchmarks.evaluating", "lightning_freq.runs.train"])
     results = {name: Result() for name in contenders}
     with ExitStack() as stack:
         pools = {name: stack.enter_context(ProcessPoolExecutor(1, context)) for name in contenders}
@@ -102,6 +103,7 @@ _work: list[Work] = []
 
 def _prepare(contender: Contender, setup: Setup) -> None:
     warnings.simplefilter("ignore")
+    logging.disable(logging.INFO)
     torch.manual_seed(0)
     _work.append(contender(setup))
 

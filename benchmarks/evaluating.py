@@ -30,7 +30,7 @@ from lightning_freq.spectral import parse_bands
 from lightning_freq.training.hardware import keep_freed_memory
 
 RESNET, MOBILENET = "resnet18.a1_in1k", "mobilenetv1_100"
-EPS, STEPS, IMAGES = 1 / 255, 10, 32
+EPS, STEPS, IMAGES = 1 / 255, 10, 24
 SWEEP = parse_bands("lp10:80:10,hp10:80:10")
 
 

@@ -1,5 +1,5 @@
 #!/bin/bash
-# Runs any lightning-freq command, and requeues itself until that is finished:
+# Runs `train` or `eval`, and requeues itself until that is finished:
 #
 #   sbatch --nodes=2 --ntasks-per-node=4 --gpus-per-node=4 --cpus-per-task=10 --time=4:00:00 \
 #       conf/train.sbatch train -c imagenet band=lp65 data.path=/data/imagenet

@@ -10,6 +10,8 @@ study:
   # What band augmentation draws from, and what every model is then seen through.
   bands: [full, lp30, lp65, hp10, hp30, bp15-30, bp30-45]
   eps: 2/255
+  # The attack of adversarial training.
+  method: fpgd
 runs:
   train:
     each: variants
@@ -19,9 +21,9 @@ runs:
       standard: {}
       low-pass: {band: "{low}"}
       band-augmentation: {train.random_bands: "{bands}"}
-      adversarial-all: {train.adversarial: {method: fpgd, band: full}}
-      adversarial-low: {train.adversarial: {method: fpgd, band: "{low}"}}
-      adversarial-high: {train.adversarial: {method: fpgd, band: "{high}"}}
+      adversarial-all: {train.adversarial: {method: "{method}", band: full}}
+      adversarial-low: {train.adversarial: {method: "{method}", band: "{low}"}}
+      adversarial-high: {train.adversarial: {method: "{method}", band: "{high}"}}
   clean:
     model: train
     eval:
@@ -37,13 +39,14 @@ runs:
       attack.placement: adaptive
 figures: [robustness]
 
+# Six models, so at a size that holds only the demo's lower cue.
 demo:
   study:
-    bands: [full, lp30, hp30, bp45-60]
+    bands: [full, lp30, hp30, bp15-30]
   runs:
     train:
-      train: {attack.method: none, eval.bands: full, train.adversarial.steps: 1, train.epochs: 3}
+      train: {data.size: 80, attack.method: none, eval.bands: full, train.adversarial.steps: 1}
     clean:
-      eval: {eval.heatmap_stride: 22, eval.heatmap_limit: 12, eval.limit: 120}
+      eval: {eval.heatmap_stride: 5, eval.heatmap_norm: 4, eval.heatmap_limit: 30}
     attack:
-      eval: {attack.steps: 5, eval.limit: 120}
+      eval: {attack.steps: 5, attack.limit: 120}

@@ -2,7 +2,8 @@
 
 import difflib
 import warnings
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 
 EXIT_FAILED, EXIT_BAD_INPUT, EXIT_UNFINISHED = 1, 2, 143
 
@@ -25,6 +26,16 @@ class ResultWarning(UserWarning):
 
 def warn(message: str) -> None:
     warnings.warn(message, ResultWarning, stacklevel=3)
+
+
+@contextmanager
+def collected_doubts() -> Iterator[list[str]]:
+    """After the block, the list holds its `ResultWarning`s, which have not been shown."""
+    doubts: list[str] = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", ResultWarning)
+        yield doubts
+    doubts += dict.fromkeys(str(w.message) for w in caught if w.category is ResultWarning)
 
 
 def nearest(name: str, valid: Iterable[str]) -> str:

@@ -28,8 +28,14 @@ _KAGGLE_LABELS = "LOC_val_solution.csv"
 class _Files:
     root: Path
 
-    def __call__(self, image: str) -> Image.Image:
+    def read(self, image: str) -> Image.Image:
         return decode(self.root / image, self.root / image)
+
+    def stored(self, image: str) -> bytes:
+        try:
+            return (self.root / image).read_bytes()
+        except OSError:
+            return b""  # Reading it for the run reports the damage.
 
 
 class FolderSource:
@@ -48,7 +54,8 @@ class FolderSource:
     def _load(self, prefix: str) -> ImageSet:
         ids, labels = self._listed.get(prefix) or self._in_class_folders(prefix)
         codes, classes = encode_labels(labels, self._config.first_label)
-        return ImageSet(ids, codes, classes, _Files(self._root))
+        files = _Files(self._root)
+        return ImageSet(ids, codes, classes, files.read, files.stored)
 
     def _ids(self, prefix: str) -> pa.Array:
         paths = list_images(self._root / prefix)

@@ -1,6 +1,7 @@
 """A labelled set of images, and the seeded ways to take a part of it."""
 
 import hashlib
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
@@ -14,6 +15,7 @@ from PIL import Image
 from lightning_freq.errors import InputError, some
 
 _ROWS_AT_ONCE = 1 << 16
+_SAMPLES = 16
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,8 @@ class ImageSet:
     classes: tuple[str, ...]
     read: Callable[[str], Image.Image]
     """Decodes the image with this id to 8-bit RGB."""
+    stored: Callable[[str], bytes] = str.encode
+    """The image as it is stored. A generated one is known by its id alone."""
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -61,6 +65,11 @@ class ImageSet:
         for ids in self._slices():
             digest.update("\0".join(ids.to_pylist()).encode())
         return f"{len(self):,} images ({digest.hexdigest()[:10]})"
+
+    def checksums(self) -> list[int]:
+        """Of a few evenly spaced files, to tell apart data sets that share all their names."""
+        rows = np.linspace(0, len(self) - 1, _SAMPLES).astype(int)
+        return [zlib.crc32(self.stored(name)) for name in self.ids.take(rows).to_pylist()]
 
     def _lots(self, seed: int) -> np.ndarray:
         """Drawn from the bare file name, so that every layout of the data gives one subset."""

@@ -44,6 +44,8 @@ class LabelFile:
         unnamed = (files == "").to_numpy()
         self._refuse(files, unnamed, "has no file name")
         hint = f" {_NAME_COLUMNS}" if (rows < 0).all() else ""
+        if files.iloc[:1][rows[:1] < 0].str.fullmatch(r"[^\d.]+").any():
+            hint += " If that is the header, remove the rows above it."
         self._refuse(files, rows < 0, f"names a file that is not in {root}", hint)
         self._refuse(files, (labels == "").to_numpy(), "has an empty label")
         self._refuse(files, pd.Series(rows).duplicated().to_numpy(), "repeats an earlier file")

@@ -35,9 +35,11 @@ class _Rows:
     dataset: Any
     column: str
 
-    def __call__(self, image: str) -> Image.Image:
-        row = int(image.split("/")[1])
-        return decode(io.BytesIO(self.dataset[row][self.column]["bytes"] or b""), image)
+    def read(self, image: str) -> Image.Image:
+        return decode(io.BytesIO(self.stored(image)), image)
+
+    def stored(self, image: str) -> bytes:
+        return self.dataset[int(image.split("/")[1])][self.column]["bytes"] or b""
 
 
 class ParquetSource:
@@ -84,7 +86,7 @@ class ParquetSource:
         paths = pc.struct_field(dataset.data.column(images), "path").to_pylist()
         ids = [f"{split}/{row}/{Path(path or str(row)).name}" for row, path in enumerate(paths)]
         rows = _Rows(dataset.cast_column(images, datasets.Image(decode=False)), images)
-        return ImageSet(pa.array(ids), codes, classes, rows)
+        return ImageSet(pa.array(ids), codes, classes, rows.read, rows.stored)
 
     def _column(self, features: dict[str, Any], kind: type, key: str, usual: str) -> str:
         given = getattr(self._config, key)

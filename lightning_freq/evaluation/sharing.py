@@ -1,13 +1,12 @@
 """Shares an evaluation among processes, so that each image is counted exactly once."""
 
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import pyarrow as pa
 
 from lightning_freq import ranks, signals
-from lightning_freq.errors import Interrupted, ResultWarning
+from lightning_freq.errors import Interrupted, collected_doubts
 from lightning_freq.evaluation.conditions import attacks_in
 from lightning_freq.evaluation.evaluator import Evaluator, Images
 from lightning_freq.store.records import SCHEMA, RecordInfo, Records
@@ -51,13 +50,11 @@ def _measure_next(
         return None
     tables = [SCHEMA.empty_table()]
     # Warnings travel with the records, so that a report shows them whichever process met them.
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", ResultWarning)
+    with collected_doubts() as doubts:
         for table in evaluator.records(batch):
             if signals.stop_requested():
                 return None
             tables.append(table)
-    doubts = [str(warning.message) for warning in caught if warning.category is ResultWarning]
-    info = replace(info, skipped=batch.skipped, warnings=list(dict.fromkeys(doubts)))
+    info = replace(info, skipped=batch.skipped, warnings=[*info.warnings, *doubts])
     records = Records(pa.concat_tables(tables).combine_chunks(), info)
     return records, len(batch.ids) + len(batch.skipped)

@@ -44,10 +44,14 @@ def from_checkpoint(checkpoint: Checkpoint) -> Classifier:
     return classifier
 
 
+def weights_file(path: Path) -> Path:
+    """The file itself, or a run folder's last checkpoint."""
+    path = path.expanduser()
+    return RunFolder(path).checkpoints.last if path.is_dir() else path
+
+
 def _from_path(path: Path, architecture: str | None, size: int | None) -> Classifier:
-    is_run = path.is_dir()
-    if is_run:
-        path = RunFolder(path).checkpoints.last
+    is_run, path = path.is_dir(), weights_file(path)
     if not path.is_file():
         raise InputError(f"{path}: no such file. Expected a run folder or a file of weights.")
     content = _read(path)

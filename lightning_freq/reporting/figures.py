@@ -7,7 +7,7 @@ import pandas as pd
 from lightning_freq.reporting import charts
 from lightning_freq.reporting.metrics import gradient_spectra
 from lightning_freq.reporting.page import Figure
-from lightning_freq.reporting.results import UNCHANGED, WORST_CASE, budget_curve
+from lightning_freq.reporting.results import UNCHANGED, budget_curve
 from lightning_freq.reporting.run import Run
 from lightning_freq.spectral import Band
 
@@ -102,7 +102,8 @@ def gradient_curves(runs: Sequence[Run]) -> Iterator[Figure]:
         "gradient",
         "Spectrum of the input gradient",
         "Where the loss is most sensitive to a small change of the input: the share of the "
-        "gradient's energy in each ring of width 1. Outer rings hold more bins.",
+        "gradient's energy in each ring of width 1. Outer rings hold more bins. It is taken "
+        "after any filter of the model's own.",
         table,
         charts.lines(table, "radius", "share", colour=colour, points=False),
     )
@@ -120,8 +121,8 @@ def heat_maps(runs: Sequence[Run]) -> Iterator[Figure]:
         "heat-map",
         "Fourier heat map",
         f"The error rate when one sinusoid of L2 norm {waves['l2'].max():.3g} and random sign is "
-        "added to the input (Yin et al., 2019). Low frequencies are at the centre, and bright "
-        "cells are those that break the model.",
+        "added to the input, after any filter of the model's own (Yin et al., 2019). Low "
+        "frequencies are at the centre, and bright cells are those that break the model.",
         table,
         charts.matrix(table, "kx", "ky", "error", facet="run", labelled=False),
     )
@@ -135,12 +136,6 @@ def examples(runs: Sequence[Run]) -> Iterator[Figure]:
             f"What {run.name} is shown, with each image's spectrum below it.",
             picture=run.folder.examples,
         )
-
-
-def strongest(attacked: pd.DataFrame) -> pd.DataFrame:
-    """The worst-case rows of a table of results, or all rows where it has a single method."""
-    worst = attacked[attacked["attack"] == WORST_CASE]
-    return worst if len(worst) else attacked
 
 
 def _panels(table: pd.DataFrame, *always: str) -> pd.Series:

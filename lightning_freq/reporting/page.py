@@ -3,6 +3,7 @@
 import base64
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +46,7 @@ class Page:
         html = templates.get_template("page.html").render(
             page=self,
             figures=[_view(figure) for figure in self.figures],
-            vega=vl_convert.javascript_bundle("window.vegaEmbed = vegaEmbed;", _VEGA_LITE),
+            vega=_vega_script(),
         )
         write_text(path, html)
 
@@ -70,6 +71,11 @@ class Page:
 
 def to_png(chart: Chart, dpi: int) -> bytes:
     return vl_convert.vegalite_to_png(specification(chart), _VEGA_LITE, ppi=dpi)
+
+
+@cache
+def _vega_script() -> str:
+    return vl_convert.javascript_bundle("window.vegaEmbed = vegaEmbed;", _VEGA_LITE)
 
 
 def _view(figure: Figure) -> dict[str, Any]:

@@ -58,7 +58,7 @@ def draw(rows: Sequence[Sequence[Tile]]) -> Image.Image:
 
 def save(picture: Image.Image, path: Path) -> None:
     with replacing(path) as file:
-        picture.save(file, "PNG")
+        picture.save(file, "PNG", compress_level=1)
 
 
 def _levels(tile: Tile) -> tuple[Tensor, Tensor]:

@@ -15,8 +15,8 @@ from lightning_freq.store.run_folder import RunFolder
 
 INTERVALS = "95%, over the choice of images. They do not cover training seeds."
 SYNTHETIC = (
-    "The data is the synthetic demo: generated images whose class is planted at radius 22 and "
-    "at radius 82. These numbers test the tool, and say nothing about photographs."
+    "The data is the synthetic demo: generated images whose class is planted at radius 22 and, "
+    "if they are large enough, at 82. These numbers test the tool, and say nothing of photographs."
 )
 _MAX_CLASS_COLUMNS = 40
 
@@ -105,7 +105,8 @@ def _result_tables(runs: Sequence[Run]) -> Iterator[Figure]:
         yield Figure(
             "attacks",
             "Accuracy under attack",
-            "An image counts only if it is right when clean and under the attack. L∞ is the "
+            "An image counts only if it is right when clean and under the attack, except that "
+            "filter_last, 8bit and noise rows are the plain accuracy after all steps. L∞ is the "
             "largest change of a pixel, and the leak is the mean share of the perturbation's "
             "energy outside the attack band.",
             attacks.drop(columns=hidden).fillna(""),

@@ -42,10 +42,13 @@ def launched(config: TrainerConfig) -> Iterator[Cluster]:
     environment, devices, nodes = _find_launcher(config)
     if accelerator == "cuda" and devices > torch.cuda.device_count():
         raise InputError(
-            f"trainer.devices={devices}, but torch finds {torch.cuda.device_count()} GPUs."
+            f"{devices} processes on this node need a GPU each, but torch finds "
+            f"{torch.cuda.device_count()}. Lower trainer.devices, or give SLURM --gpus-per-node."
         )
     if accelerator == "cpu":
         keep_freed_memory()
+    # By default cuDNN's "fp32" has a 10-bit mantissa, which is coarser than an attack's step.
+    torch.backends.cudnn.allow_tf32 = False
     strategy = "ddp" if devices * nodes > 1 else "auto"
     fabric = Fabric(
         accelerator=accelerator,
@@ -77,17 +80,25 @@ def launched(config: TrainerConfig) -> Iterator[Cluster]:
         raise
 
 
+def outside_launcher() -> str | None:
+    """Who has started this process as one of several. In a SLURM job of one task, we do that."""
+    if TorchElasticEnvironment.detect():
+        return "torchrun"
+    return "srun" if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1 else None
+
+
 def _find_launcher(config: TrainerConfig) -> tuple[ClusterEnvironment, int, int]:
     """The environment, the processes on each node, and the nodes."""
-    variables = os.environ
+    variables, name = os.environ, outside_launcher()
     environment: ClusterEnvironment
-    if TorchElasticEnvironment.detect():
-        environment, name = TorchElasticEnvironment(), "torchrun"
+    if name == "torchrun":
+        environment = TorchElasticEnvironment()
         devices = int(variables["LOCAL_WORLD_SIZE"])
         nodes = int(variables["WORLD_SIZE"]) // devices
-    # Only a step of several tasks: inside a job or a shell of one task, we start the processes.
-    elif int(variables.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
-        environment, name = SLURMEnvironment(auto_requeue=False), "srun"
+    elif name == "srun":
+        if "SLURM_NTASKS_PER_NODE" not in variables:
+            raise InputError("give SLURM --ntasks-per-node, one for each GPU, and not --ntasks.")
+        environment = SLURMEnvironment(auto_requeue=False)
         nodes = int(variables["SLURM_STEP_NUM_NODES"])
         devices = int(variables["SLURM_STEP_NUM_TASKS"]) // nodes
     else:

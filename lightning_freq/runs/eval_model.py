@@ -6,10 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from lightning_freq.attacks.guards import check_model
-from lightning_freq.attacks.loop import evaluating
+from lightning_freq.attacks.loop import evaluating, predict
 from lightning_freq.config import Config
 from lightning_freq.data.classes import as_wordnet_ids, imagenet_classes
 from lightning_freq.data.crops import RECIPE_CROP_PCT, CenterCrop
@@ -39,7 +39,7 @@ def prepare_model(
         classes=spec.classes and tuple(as_wordnet_ids(spec.classes)),
         **config.model.normalisation(),
     )
-    fingerprint = _fingerprint(model)
+    fingerprint = _fingerprint(model, spec.size)
     if isinstance(model, Classifier):
         classifier = Classifier(copy.deepcopy(model.backbone), spec).to(device)
         check_runs_at(classifier, spec.size)
@@ -66,9 +66,8 @@ def _load(config: Config) -> Classifier:
 def _describe(module: nn.Module, config: Config) -> ModelSpec:
     """A bare module normalises for itself, so the mean only serves as the filter's fill."""
     size = config.data.size or DEFAULT_SIZE
-    device = next((parameter.device for parameter in module.parameters()), None)
     with evaluating(module):
-        outputs = check_model(module, torch.full((1, 3, size, size), 0.5, device=device))
+        outputs = check_model(module, _probe(module, size))
     return ModelSpec(
         name=config.model.name or type(module).__name__,
         outputs=outputs,
@@ -81,8 +80,18 @@ def _describe(module: nn.Module, config: Config) -> ModelSpec:
     )
 
 
-def _fingerprint(model: nn.Module) -> str:
+def _probe(module: nn.Module, size: int) -> Tensor:
+    pixels = torch.rand(1, 3, size, size, generator=torch.Generator().manual_seed(0))
+    return pixels.to(next((parameter.device for parameter in module.parameters()), None))
+
+
+def _fingerprint(model: nn.Module, size: int) -> str:
     digest = hashlib.sha256()
+    if not isinstance(model, Classifier):
+        # Two modules with the same weights may differ in their code, or in a filter.
+        with evaluating(model):
+            spread, mean = torch.std_mean(predict(model, _probe(model, size)))
+        digest.update(f"{model} {spread:.3g} {mean:.3g}".encode())
     for tensor in model.state_dict().values():
         digest.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy())
     return digest.hexdigest()[:10]

@@ -7,6 +7,7 @@ import time
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -23,7 +24,7 @@ from lightning_freq.data.evaluation_images import EvaluationImages
 from lightning_freq.data.image_set import ImageSet
 from lightning_freq.data.loading import CroppedImages, default_workers
 from lightning_freq.data.sources import data_name
-from lightning_freq.errors import InputError, warn
+from lightning_freq.errors import InputError, collected_doubts, warn
 from lightning_freq.evaluation.conditions import attacks_in, evaluation_conditions
 from lightning_freq.evaluation.evaluator import Evaluator
 from lightning_freq.evaluation.sharing import measure, own_share
@@ -43,7 +44,7 @@ from lightning_freq.runs.show import draw_conditions
 from lightning_freq.spectral import Band
 from lightning_freq.store.metrics import Logged
 from lightning_freq.store.records import RecordInfo, Records
-from lightning_freq.store.run_folder import RunFolder
+from lightning_freq.store.run_folder import CHECKSUMS, RunFolder
 
 _PROCESS_BATCH = 64
 _SECONDS_BETWEEN_SAVES = 10
@@ -56,8 +57,13 @@ def evaluate(config: Config, model: nn.Module | None = None) -> pd.DataFrame:
     if config.trainer.precision == "16-mixed":
         raise InputError("trainer.precision=16-mixed loses small gradients. Use bf16-mixed.")
     with launched(config.trainer) as cluster:
-        model, spec, weights = ranks.on_every(lambda: prepare_model(config, cluster.device, model))
-        config, images = ranks.on_every(lambda: labelled_images(config, spec))
+        with collected_doubts() as doubts:
+            model, spec, weights = ranks.on_every(
+                lambda: prepare_model(config, cluster.device, model)
+            )
+            config, images = ranks.on_every(lambda: labelled_images(config, spec))
+        for doubt in doubts:
+            warn(doubt)
         config = replace(config, band=spec.band)
         size = (spec.size, spec.size)
         conditions = ranks.on_every(
@@ -75,7 +81,7 @@ def evaluate(config: Config, model: nn.Module | None = None) -> pd.DataFrame:
                 bf16 = config.trainer.precision == "bf16-mixed"
                 run = folder.path.resolve().name
                 evaluator = Evaluator(model, conditions, spec.mean, config.seed, run, bf16=bf16)
-                _run(config, cluster, evaluator, spec, images, identity)
+                _run(config, cluster, evaluator, spec, images, identity, doubts)
             return conclude(folder)
 
 
@@ -91,12 +97,14 @@ def _identity(config: Config, spec: ModelSpec, weights: str, images: ImageSet) -
         "model.mean": list(spec.mean),
         "model.std": list(spec.std),
         "data": images.fingerprint(),
+        CHECKSUMS: images.checksums(),
     }
 
 
 def _default_out(config: Config, spec: ModelSpec, identity: dict[str, Any]) -> str:
     """Evaluations differ in many settings, so a digest of them all keeps their folders apart."""
-    digest = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:6]
+    place = config.data.path and str(Path(config.data.path).expanduser().resolve())
+    digest = hashlib.sha256(json.dumps(identity | {CHECKSUMS: place}).encode()).hexdigest()[:6]
     return "runs/" + folder_name("eval", data_name(config.data), spec.name, spec.band, digest)
 
 
@@ -107,6 +115,7 @@ def _run(
     spec: ModelSpec,
     images: ImageSet,
     identity: dict[str, Any],
+    doubts: list[str],
 ) -> None:
     folder = RunFolder(str(config.out))
     launch = describe_launch(cluster, "bf16-mixed" if evaluator.bf16 else "32-true")
@@ -117,6 +126,7 @@ def _run(
         size=(spec.size, spec.size),
         classes=readable(images.classes),
         synthetic=config.data.is_demo,
+        warnings=doubts,
     )
     if config.data.is_demo:
         say(DEMO_NOTICE)

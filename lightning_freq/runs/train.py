@@ -1,6 +1,8 @@
 """`train(config)`: start a training run, or continue it."""
 
+import hashlib
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -21,14 +23,14 @@ from lightning_freq.errors import InputError, Interrupted
 from lightning_freq.evaluation.conditions import training_conditions
 from lightning_freq.models.backbones import create_backbone, describe
 from lightning_freq.models.classifier import Classifier, check_runs_at
-from lightning_freq.models.loading import from_checkpoint, load_classifier
+from lightning_freq.models.loading import from_checkpoint, load_classifier, weights_file
 from lightning_freq.runs.cluster import Cluster, launched
 from lightning_freq.runs.lifecycle import DEMO_NOTICE, claimed, conclude, folder_name, say, tracked
 from lightning_freq.runs.provenance import describe_launch
 from lightning_freq.spectral import IMAGENET_MEAN
 from lightning_freq.store.checkpoints import Checkpoint
 from lightning_freq.store.records import RecordInfo
-from lightning_freq.store.run_folder import RunFolder
+from lightning_freq.store.run_folder import CHECKSUMS, RunFolder
 from lightning_freq.training.band_evaluation import BandEvaluation
 from lightning_freq.training.hardware import accumulation, training_precision
 from lightning_freq.training.module import BandModule
@@ -102,6 +104,9 @@ def _identity(config: Config, data: BandDataModule) -> dict[str, Any]:
         if key.startswith(_ALTERS_TRAINING) and not key.startswith("train.checkpoint_")
     }
     train_images, val_images = data.splits
+    # A run that has saved its own weights no longer needs the file.
+    if config.model.checkpoint and (file := weights_file(Path(config.model.checkpoint))).is_file():
+        settings["starting weights"] = hashlib.sha256(file.read_bytes()).hexdigest()[:10]
     return {
         "command": "train",
         **settings,
@@ -109,6 +114,7 @@ def _identity(config: Config, data: BandDataModule) -> dict[str, Any]:
         "classes": list(data.classes),
         "training data": train_images.fingerprint(),
         "validation data": val_images.fingerprint(),
+        CHECKSUMS: train_images.checksums(),
     }
 
 

@@ -16,6 +16,8 @@ from lightning_freq.store.files import FORMAT_VERSION, read_json, write_text, wr
 from lightning_freq.store.metrics import MetricsFile
 from lightning_freq.store.records import Records
 
+CHECKSUMS = "checksums of some images"
+
 log = logging.getLogger(__name__)
 
 
@@ -90,8 +92,12 @@ class RunFolder:
         changed = [
             f"{key} was {_show(before)} and is now {_show(value)}"
             for key, value in json.loads(json.dumps(identity)).items()
-            if (before := stored.get(key, defaults.get(key))) != value
+            if key != CHECKSUMS and (before := stored.get(key, defaults.get(key))) != value
         ]
+        # A few may differ, since a damaged image is mended by replacing it.
+        pairs = list(zip(stored.get(CHECKSUMS, ()), identity[CHECKSUMS], strict=False))
+        if not changed and sum(old != new for old, new in pairs) > len(pairs) / 2:
+            changed = ["the images have the same names as before, and other content"]
         if changed and self._has_progress():
             causes = changed[:1] if changed[0].startswith("command ") else changed
             raise InputError(
@@ -108,7 +114,9 @@ class RunFolder:
                 "format_version": FORMAT_VERSION,
                 "id": run_id,
                 "finished": False,
-                "identity": identity,
+                "identity": earlier.get("identity", {}) | identity
+                if self._has_progress()
+                else identity,
                 "launches": [*earlier.get("launches", []), launch],
             }
         )

@@ -35,6 +35,11 @@ class PlannedRun:
     model: str | None
     """The name of the run whose weights this one evaluates."""
 
+    @property
+    def arguments(self) -> list[str]:
+        values = {key: value for key, value, _ in self.settings}
+        return [f"{k}={','.join(v) if isinstance(v, list) else v}" for k, v in values.items()]
+
 
 @dataclass(frozen=True)
 class Study:
@@ -180,7 +185,14 @@ class _Planner:
                 [s for s in part if not s.key.startswith(("model.", "band"))]
                 for part in (before, after)
             )
+        variants = group.get("for", {}).values() if command == "train" and group.get("for") else ()
+        varied = {key for variant in variants for key, _ in flatten(_mapping(variant, None, where))}
         for key, value, _ in after:
+            if key in varied:
+                raise InputError(
+                    f"{key}={value}: that is what tells the study's runs apart. Its lists are "
+                    f"{', '.join(f'study.{name}' for name in self.lists if name != 'complements')}."
+                )
             if used := _PLACEHOLDER.search(str(own.get(key, ""))):
                 source = group.get("each") if used[1] == "item" else used[1]
                 raise InputError(f"{key}={value}: the study sets that. Give study.{source}.")

@@ -1,12 +1,10 @@
 """Runs a study, each run as a process of its own: a failure or a launcher stays inside it."""
 
-import json
 import logging
 import subprocess
 import sys
 from contextlib import suppress
 from itertools import chain
-from pathlib import Path
 
 import pandas as pd
 
@@ -14,12 +12,19 @@ from lightning_freq import signals
 from lightning_freq.config import build
 from lightning_freq.data.module import DEFAULT_SIZE
 from lightning_freq.data.sources import open_source
-from lightning_freq.errors import EXIT_UNFINISHED, Interrupted, RunError, check_range, some
+from lightning_freq.errors import (
+    EXIT_UNFINISHED,
+    InputError,
+    Interrupted,
+    RunError,
+    check_range,
+    some,
+)
 from lightning_freq.reporting.terminal import print_table
+from lightning_freq.runs.cluster import outside_launcher
 from lightning_freq.runs.eval_data import WHICH_DATA
-from lightning_freq.store.files import write_text
-from lightning_freq.store.run_folder import RunFolder
 from lightning_freq.studies.definition import PlannedRun, Study
+from lightning_freq.studies.receipts import FINISHED, state_of, write_receipt
 from lightning_freq.studies.summary import conclude_study, write_manifest
 
 log = logging.getLogger(__name__)
@@ -37,6 +42,11 @@ def list_runs(study: Study) -> None:
 
 def run_study(study: Study, index: int | None = None) -> None:
     """Run what is not finished, of the whole study or of one job, and draw what there is."""
+    if launcher := outside_launcher():
+        raise InputError(
+            f"a study starts its own processes, so it cannot run as several tasks of {launcher}. "
+            "Use one task with trainer.devices=N, and a job array with --index."
+        )
     check_range("--index", index, 0, len(study.jobs) - 1)
     data = build(study.settings).data
     if data.is_demo:
@@ -49,7 +59,7 @@ def run_study(study: Study, index: int | None = None) -> None:
         for run in chain.from_iterable(jobs):
             if run.model in failed or not _complete(study, run, has_validation):
                 failed.append(run.name)
-    is_whole = all(_state(study, run) == "finished" for run in study.runs)
+    is_whole = all(_state(study, run) == FINISHED for run in study.runs)
     conclude_study(study, with_wandb=index is None or is_whole)
     if failed:
         raise RunError(
@@ -59,11 +69,12 @@ def run_study(study: Study, index: int | None = None) -> None:
 
 
 def _complete(study: Study, run: PlannedRun, has_validation: bool) -> bool:
-    if _state(study, run) == "finished":
+    """A run that finished under other arguments is started again, to accept or refuse them."""
+    if _state(study, run) == FINISHED:
         log.info(f"== {run.name} is finished.")
         return True
     log.info(f"== {run.name}")
-    arguments = _arguments(run)
+    arguments = run.arguments
     if run.model and not has_validation:
         # Given no data, `eval` takes the images that the training held out.
         arguments = [a for a in arguments if a.partition("=")[0] not in WHICH_DATA]
@@ -77,23 +88,9 @@ def _complete(study: Study, run: PlannedRun, has_validation: bool) -> bool:
     if signals.stop_requested() or child.returncode == EXIT_UNFINISHED:
         raise Interrupted
     if child.returncode == 0:
-        write_text(_receipt(study, run), json.dumps(_arguments(run)))
+        write_receipt(study.folder / run.name, run.arguments, run.model)
     return child.returncode == 0
 
 
-def _arguments(run: PlannedRun) -> list[str]:
-    values = {key: value for key, value, _ in run.settings}
-    return [f"{k}={','.join(v) if isinstance(v, list) else v}" for k, v in values.items()]
-
-
-def _receipt(study: Study, run: PlannedRun) -> Path:
-    return study.folder / run.name / "arguments.json"
-
-
 def _state(study: Study, run: PlannedRun) -> str:
-    """A run that finished under other arguments is started again, to accept or refuse them."""
-    folder, receipt = RunFolder(study.folder / run.name), _receipt(study, run)
-    if not folder.finished:
-        return "started" if folder.manifest.exists() else "waiting"
-    is_same = receipt.exists() and receipt.read_text() == json.dumps(_arguments(run))
-    return "finished" if is_same else "finished with other settings"
+    return state_of(study.folder / run.name, run.arguments, run.model)

@@ -13,7 +13,7 @@ import pandas as pd
 from PIL import Image
 
 from lightning_freq.config import build
-from lightning_freq.errors import InputError, some
+from lightning_freq.errors import InputError, some, warn
 from lightning_freq.reporting.page import Figure, Page, to_png
 from lightning_freq.reporting.report import INTERVALS, doubts, folder_page, open_run, run_page
 from lightning_freq.reporting.run import Run
@@ -25,6 +25,7 @@ from lightning_freq.store.records import CONDITION
 from lightning_freq.store.run_folder import RunFolder
 from lightning_freq.studies.definition import Study
 from lightning_freq.studies.figures import FIGURES, Groups
+from lightning_freq.studies.receipts import FINISHED, state_of
 
 _MANIFEST = "study.json"
 _SCREEN_DPI = 144
@@ -45,7 +46,10 @@ def write_manifest(study: Study) -> None:
         "id": earlier.get("id", secrets.token_hex(6)),
         **{key: getattr(study, key) for key in ("name", "title", "about", "figures")},
         "runs": [
-            {key: getattr(run, key) for key in ("name", "group", "item", "seed")}
+            {
+                key: getattr(run, key)
+                for key in ("name", "group", "item", "seed", "arguments", "model")
+            }
             for run in study.runs
         ],
     }
@@ -76,6 +80,8 @@ def conclude_study(study: Study, *, with_wandb: bool) -> None:
         if figure.name.startswith(("claim", "summary")):
             print(figure.title)
             print_table(figure.table)
+    for doubt in page.warnings:
+        warn(doubt)
     config = build(study.settings).wandb
     if with_wandb and page.figures:
         tracker = Tracker(replace(config, group=config.group or study.folder.name), study.folder)
@@ -99,9 +105,10 @@ def study_page(path: Path) -> Page:
     missing = []
     for planned in manifest["runs"]:
         folder = path / planned["name"]
-        run = open_run(folder, planned["item"] or planned["group"])
-        if run is None or not run.folder.finished:
-            missing.append(planned["name"])
+        state = state_of(folder, planned["arguments"], planned["model"])
+        run = open_run(folder, planned["item"] or planned["group"]) if state == FINISHED else None
+        if run is None:
+            missing.append(f"{planned['name']} ({state})")
         else:
             run = replace(run, records=run.records.last_epoch())
             by_seed[planned["seed"]][planned["group"]].append(run)
@@ -110,9 +117,7 @@ def study_page(path: Path) -> Page:
         drawn = [figure for name in manifest["figures"] for figure in FIGURES[name](groups)]
         figures += [_of_seed(figure, seed) if len(by_seed) > 1 else figure for figure in drawn]
     runs = [run for groups in by_seed.values() for group in groups.values() for run in group]
-    warnings = [f"These runs are not finished, and are left out: {some(missing, 12)}."] * bool(
-        missing
-    )
+    warnings = [f"No table or verdict covers these runs: {some(missing, 12)}."] * bool(missing)
     return Page(manifest["title"], _facts(manifest, runs), warnings + doubts(runs), figures)
 
 

@@ -58,7 +58,10 @@ class BandModule(LightningModule):
         inputs, labels = batch.inputs, batch.labels
         if self.attack is not None:
             seeds = torch.randint(2**31, (len(labels),)).tolist()
-            inputs = self.attack.run(self.classifier, inputs, labels, seeds=seeds).images
+            # Without loss scaling, fp16 would round small gradients to 0.
+            in_bf16 = self.trainer.precision == "bf16-mixed"
+            with torch.autocast(self.device.type, torch.bfloat16, enabled=in_bf16):
+                inputs = self.attack.run(self.classifier, inputs, labels, seeds=seeds).images
         logits = self.classifier(inputs).float()
         loss = F.cross_entropy(logits, labels, label_smoothing=self.config.label_smoothing)
         self._mean("loss").update(loss.detach().double())

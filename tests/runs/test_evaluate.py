@@ -1,12 +1,22 @@
 import os
+import shutil
 import signal
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
 import pytest
+from PIL import Image
 from torch import nn
 
-from lightning_freq import InputError, ResultWarning, evaluate, load_classifier, load_config
+from lightning_freq import (
+    BandFilter,
+    InputError,
+    ResultWarning,
+    evaluate,
+    load_classifier,
+    load_config,
+)
 from lightning_freq.data.loading import CroppedImages
 from lightning_freq.errors import Interrupted
 from tests import tiny
@@ -66,6 +76,23 @@ def test_any_module_can_be_evaluated_and_wrong_labels_get_the_at_chance_warning(
     Path("map.txt").write_text("across 1\ndown 2\nslanted 0\n")
     with pytest.warns(ResultWarning, match="at chance"):
         evaluate(load_config(*settings), module)
+
+
+def test_other_pixels_or_another_module_never_get_an_earlier_runs_results(stripes, trained):
+    model = load_classifier(trained)
+    for weather in ("fog", "snow"):
+        shutil.copytree(stripes / "val", f"{weather}/5")
+    for file in Path("snow").rglob("*.png"):
+        Image.new("RGB", (32, 32), "white").save(file)
+    fog, snow = (load_config(f"data.path={name}/5", "data.size=32") for name in ("fog", "snow"))
+    assert evaluate(fog, model)["top1"].item() > evaluate(snow, model)["top1"].item()
+    evaluate(replace(fog, out="run"), model)
+    with pytest.raises(InputError, match="same names as before, and other content"):
+        evaluate(replace(snow, out="run"), model)
+    Path("map.txt").write_text("across 0\ndown 1\nslanted 2\n")
+    mapped = replace(fog, data=replace(fog.data, class_map="map.txt"))
+    wide, narrow = (evaluate(mapped, nn.Sequential(BandFilter(b), model)) for b in ("lp10", "lp1"))
+    assert wide["top1"].item() > narrow["top1"].item()
 
 
 @pytest.mark.parametrize(

@@ -94,6 +94,13 @@ def test_a_run_that_cannot_start_says_why(stripes, setting, error, message):
         run(stripes, setting)
 
 
+def test_fine_tuning_from_other_weights_is_another_run(stripes, trained):
+    start = ("model.name=test_resnet", "train.epochs=1", "train.lr=0.0001")
+    assert run(stripes, *start, f"model.checkpoint={trained}")["top1"].max() > 0.7
+    with pytest.raises(InputError, match="starting weights was"):
+        run(stripes, *start, f"model.checkpoint={trained}/checkpoints/previous.ckpt")
+
+
 def test_a_diverged_run_stops_without_saving_broken_weights(stripes):
     diverging = ("train.lr=1000", "train.weight_decay=10", "train.epochs=5", "attack.method=none")
     with pytest.raises(RunError, match="the loss became"):

@@ -63,6 +63,7 @@ def test_the_standard_model_faces_each_band_and_its_complement_for_each_seed(cap
         ("band-retraining", "band=lp10", r"Give study\.bands"),
         ("band-retraining", "study.band=lp10", r'Did you mean "study\.bands"'),
         ("band-retraining", "trian:seed=1", 'Did you mean "train"'),
+        ("robust-training", "train.adversarial.method=apgd", r"study\.method"),
         ("band-sweep", "model.name=resnet18", r"Give study\.models"),
         ("robust-training", "study.variants=lowpass", 'Did you mean "low-pass"'),
     ],
@@ -96,6 +97,7 @@ def test_a_users_study_survives_a_bad_model_and_skips_what_is_finished(stripes, 
     with pytest.raises(RunError):
         run_study(study("own.yaml", *settings, "train.epochs=3"), index=0)
     assert "train.epochs was 2 and is now 3" in capfd.readouterr().err
+    assert not study_page(Path("out")).figures
 
 
 def on_the_demo(name):
@@ -128,7 +130,7 @@ def test_attacks_hurt_most_in_the_planted_bands():
 
 
 @pytest.mark.studies
-def test_band_augmentation_uses_both_planted_bands():
+def test_every_kind_of_training_finds_the_planted_band():
     top1 = on_the_demo("robust-training")["bands"].set_index(["run", "band"])["top1"]
-    assert top1["band-augmentation"][["lp30", "hp30"]].min() > 0.8
-    assert top1[:, "bp45-60"].max() < 0.3
+    assert top1[:, "lp30"].min() > 0.6
+    assert top1[:, "hp30"].max() < 0.3

@@ -19,7 +19,7 @@ from lightning_freq.reporting.statistics import LEVEL, Estimate, paired, proport
 LOW_BAND, HIGH_BAND = "lp30", "hp30"
 MIN_CLASS_IMAGES, MIN_CLASSES = 20, 5
 MIN_RATIO = 2 / 3
-"""The paper's least band keeps 50% against 73%."""
+"""The paper's least band keeps 50% against about 73%."""
 MIN_CORRELATION = 0.5
 MIN_DIFFERENCE = 0.1
 
@@ -61,7 +61,7 @@ def every_band_is_informative(runs: Sequence[Run]) -> Iterator[Figure]:
         1,
         "Every band carries similar information",
         "A model retrained on one band-pass band, beside the one trained on everything. In the "
-        "paper, on ImageNet, every band of width 15 in [0, 120] gives over 50%, against 73%.",
+        "paper, on ImageNet, every band of width 15 in [0, 120] gives over 50%, against about 73%.",
         evidence,
     )
 
@@ -176,31 +176,19 @@ def _ratio(ours: pd.Series, theirs: pd.Series, chance: float) -> Estimate:
 
 
 def _class_correlation(subject: str, ours: pd.DataFrame, theirs: pd.DataFrame) -> Evidence:
-    """Pearson's r over classes, with a percentile bootstrap over images."""
-    usable = ours["label"].map(ours["label"].value_counts()) >= MIN_CLASS_IMAGES
-    labels, classes = pd.factorize(ours["label"][usable])
-    first, second = (frame["correct"][usable].to_numpy(dtype=float) for frame in (ours, theirs))
-
-    def correlation(rows: np.ndarray) -> float:
-        counts = np.bincount(labels[rows]).clip(min=1)
-        accuracies = [np.bincount(labels[rows], right[rows]) / counts for right in (first, second)]
-        return np.corrcoef(*accuracies)[0, 1] if np.ptp(accuracies, axis=1).all() else 0.0
-
-    estimate, detail = _UNKNOWN, f"{len(classes)} classes"
-    if len(classes) < MIN_CLASSES:
+    """Pearson's r with Fisher's interval. Resampling images would add noise, and so shrink r."""
+    table = pd.DataFrame({"ours": ours["correct"], "theirs": theirs["correct"]}).groupby(
+        ours["label"]
+    )
+    counts = table.size()[lambda count: count >= MIN_CLASS_IMAGES]
+    accuracies = table.mean().loc[counts.index]
+    estimate, detail = _UNKNOWN, f"the interval is over {len(counts)} classes"
+    if len(counts) < MIN_CLASSES:
         detail = f"needs {MIN_CLASSES} classes of {MIN_CLASS_IMAGES} images"
-    elif (value := correlation(np.arange(len(labels)))) == 0:
+    elif accuracies.nunique().min() == 1:
         detail = "every class has the same accuracy"
     else:
-        interval = stats.bootstrap(
-            (np.arange(len(labels)),),
-            correlation,
-            n_resamples=1000,
-            batch=20,
-            confidence_level=LEVEL,
-            method="percentile",
-            random_state=0,
-        ).confidence_interval
-        estimate = Estimate(value, *interval)
+        found = stats.pearsonr(accuracies["ours"], accuracies["theirs"])
+        estimate = Estimate(found.statistic, *found.confidence_interval(LEVEL))
     name = "per-class correlation with full"
-    return Evidence(subject, name, len(labels), estimate, MIN_CORRELATION, detail)
+    return Evidence(subject, name, int(counts.sum()), estimate, MIN_CORRELATION, detail)

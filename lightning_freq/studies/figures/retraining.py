@@ -14,7 +14,7 @@ from lightning_freq.reporting.tables import with_interval
 from lightning_freq.spectral import Band
 from lightning_freq.studies.figures import claims
 
-_PAPER = {"full": "73.1", "lp10": "52 (standard 4.6)", "lp65": "72.1"} | {
+_PAPER = {"full": "about 73 (inferred)", "lp10": "52 (standard 4.6)", "lp65": "72.1"} | {
     f"bp{low}-{low + 15}": "over 50" for low in range(0, 120, 15)
 }
 _ATTACKS = {
@@ -71,6 +71,7 @@ def _robustness(runs: Sequence[Run]) -> Iterator[Figure]:
                 continue
             results = source.attacked[source.attacked["eps"] == source.attacked["eps"].min()]
             results = results[results["band"] == source.info.band]
+            results = results[results["placement"] == "filter_first"]
             shared = {"band": str(band), "model": model, "eps": results["eps"].min()}
             for name, (method, outside) in _ATTACKS.items():
                 target = str(~band if outside else band)

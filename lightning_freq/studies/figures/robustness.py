@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 import pandas as pd
 
 from lightning_freq.reporting import charts
-from lightning_freq.reporting.figures import TOP1, gradient_curves, heat_maps, stacked, strongest
+from lightning_freq.reporting.figures import TOP1, gradient_curves, heat_maps, stacked
 from lightning_freq.reporting.page import Figure
-from lightning_freq.reporting.results import UNCHANGED, paired_columns
+from lightning_freq.reporting.results import UNCHANGED, WORST_CASE, paired_columns
 from lightning_freq.reporting.run import Run
 from lightning_freq.reporting.tables import with_interval
 
@@ -38,7 +38,7 @@ def _worst_case(runs: Sequence[Run]) -> Iterator[Figure]:
             "summary",
             "Clean and worst-case accuracy",
             "Top-1 in per cent, with 95% intervals. An image counts as robust only if no attack "
-            "that respects ε fools it. Where a model has a filter, the attacks go through it.",
+            "that respects ε fools it. The attacks go through a model's filter, unless noted.",
             with_interval(table, "top1"),
         ),
         (
@@ -63,12 +63,14 @@ def _worst_case(runs: Sequence[Run]) -> Iterator[Figure]:
 
 
 def _columns(run: Run, reference: Run) -> pd.DataFrame:
-    own = pd.concat([run.clean, strongest(run.attacked)])
+    methods = run.info.bounded if len(run.info.bounded) < 2 else [WORST_CASE]
+    own = run.results[run.results["attack"].isin(["none", *methods])]
     rows = []
     for row in own[own["band"] == run.info.band].to_dict("records"):
         condition = {key: row[key] for key in ("attack", "attack_band", "placement", "eps")}
         outcomes = (r.under(r.info.band, **condition)["correct"] for r in (reference, run))
         attack = f"attacked in {row['attack_band']}, ε = {255 * row['eps']:.3g}/255"
+        attack += f", {row['placement']}" * (row["placement"] != "adaptive")
         name = "clean" if row["attack"] == "none" else attack
         rows.append(
             {"input": name} | {k: row[k] for k in (*TOP1, "note")} | paired_columns(*outcomes)

@@ -39,7 +39,7 @@ def _summary(runs: Sequence[Run]) -> Figure:
         "summary",
         "Top-1 through each band",
         f"In per cent with the 95% interval, on {table['images'].min():,} images. In the paper, "
-        "on ImageNet, MobileNetV1 has 73.1% unfiltered and 4.6% through lp10.",
+        "on ImageNet, MobileNetV1 has about 73% unfiltered and 4.6% through lp10.",
         grid.loc[sorted_bands(grid.index), [run.name for run in runs]].fillna("").reset_index(),
     )
 
