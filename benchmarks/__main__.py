@@ -48,7 +48,7 @@ def main() -> int:
         for part in arguments.only:
             print(f"Timing {part} on {setup.device}, with {torch.get_num_threads()} threads")
             for row in PARTS[part](setup):
-                print("  {work}, beside {beside}: {speed-up [range]}".format_map(row.cells()))
+                print(f"  {row.work}, beside {row.peer}: {row.cells()['speed-up [range]']}")
                 rows.append(row)
     print_table(pd.DataFrame(row.cells() for row in rows))
     return int(any(row.cells()["agree"] == "NO" for row in rows))
