@@ -57,9 +57,10 @@ def test_show_draws_each_band_and_each_attack(stripes, trained):
     bands = show(image, load_config("eval.bands=lp10,hp10", "out=bands.png"))
     attacks = show(image, load_config(f"model.checkpoint={trained}", "eval.bands=lp10,hp10"))
     assert Image.open(attacks).height > 1.8 * Image.open(bands).height
-    # The stripes are inside lp10, so only the first tile shows them.
-    low, high = (Image.open(bands).convert("L").crop((x, 60, x + 200, 240)) for x in (20, 252))
-    assert ImageStat.Stat(low).stddev[0] > 30 > ImageStat.Stat(high).stddev[0]
+    # The stripes are inside lp10, so the tiles full and lp10 show them, and hp10 does not.
+    tiles = (Image.open(bands).convert("L").crop((x, 60, x + 200, 240)) for x in (20, 252, 484))
+    full, low, high = (ImageStat.Stat(tile).stddev[0] for tile in tiles)
+    assert min(full, low) > 30 > high
 
 
 def test_show_never_overwrites_its_input(stripes):
