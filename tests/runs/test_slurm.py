@@ -29,7 +29,7 @@ TaskPlugin=task/none
 MpiDefault=none
 SlurmdParameters=config_overrides
 SchedulerParameters=sched_interval=2,batch_sched_delay=0
-NodeName=localhost NodeHostname=localhost NodeAddr=127.0.0.1 Port={ports[1]} CPUs=1
+NodeName=first NodeHostname=localhost NodeAddr=127.0.0.1 Port={ports[1]} CPUs=1
 NodeName=second NodeHostname=localhost NodeAddr=127.0.0.1 Port={ports[2]} CPUs=1
 PartitionName=all Nodes=ALL Default=YES State=UP
 """
@@ -66,7 +66,7 @@ def _cluster(monkeypatch):
         daemon("munged", "--foreground", "--force", f"--socket={home}/munge.socket", *files)
         wait_for((home / "munge.socket").exists, 20)
         daemon("slurmctld", "-D")
-        for node in ("localhost", "second"):
+        for node in ("first", "second"):
             daemon("slurmd", "-D", "-N", node)
         wait_for(lambda: output("sinfo", "-h", "-o", "%D %t").strip() == "2 idle", 60)
         stack.callback(output, "scancel", "--full", "--signal=KILL", "--partition=all")
@@ -81,7 +81,8 @@ def test_the_script_requeues_a_signalled_job_which_then_finishes(stripes):
         *("--parsable", "--nodes=2", "--ntasks-per-node=1", "--output=job.log"),
         *(tiny.CHECKOUT / "conf/train.sbatch", "train", *tiny.settings(stripes, "run"), long),
         command=["sbatch"],
-        env=os.environ | {"PYTHON": sys.executable},
+        # The made-up node names do not resolve.
+        env=os.environ | {"PYTHON": sys.executable, "MASTER_ADDR": "127.0.0.1"},
     ).stdout.strip()
     wait_for(Path("run/checkpoints/previous.ckpt").exists)
     output("scancel", "--signal=USR1", job)
