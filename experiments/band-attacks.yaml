@@ -25,18 +25,19 @@ runs:
       attack.placement: filter_last
 figures: [attacks]
 
+# A shallow network, since a briefly trained MobileNetV1 falls to 0.25/255 in every band.
 demo:
   study:
-    models: [mobilenetv1_025]
+    models: [test_resnet]
     bands: [full, bp0-15, bp15-30, bp75-90]
     views: [full, lp30]
   runs:
     train:
       each: models
-      train: {model.name: "{item}", attack.method: none, eval.bands: full}
+      train: {model.name: "{item}", attack.method: none, eval.bands: full, train.epochs: 2}
     attack:
       model: train
-      eval: {attack.eps: 4/255, attack.limit: 60}
+      eval: {attack.eps: 8/255, attack.limit: 30}
     views:
       model: train
-      eval: {attack.eps: 4/255, attack.limit: 60}
+      eval: {attack.eps: 8/255, attack.limit: 30}

@@ -39,13 +39,20 @@ runs:
       attack.placement: adaptive
 figures: [robustness]
 
-# Six models, so at a size that holds only the demo's lower cue.
+# Six models, so shallow ones at a size that holds only the demo's lower cue.
 demo:
   study:
     bands: [full, lp30, hp30, bp15-30]
+    eps: 8/255
   runs:
     train:
-      train: {data.size: 80, attack.method: none, eval.bands: full, train.adversarial.steps: 1}
+      train:
+        model.name: test_resnet
+        data.size: 80
+        train.epochs: 2
+        train.adversarial.steps: 1
+        attack.method: none
+        eval.bands: full
     clean:
       eval: {eval.heatmap_stride: 5, eval.heatmap_norm: 4, eval.heatmap_limit: 30}
     attack:
