@@ -20,7 +20,7 @@ _TITLES = {
     "kx": "horizontal frequency (cycles per image)",
 }
 _FRACTIONS = ("top1", "bins_kept", "share", "error")
-_WIDTH, _FACET_WIDTH, _HEIGHT, _COLUMNS = 520, 300, 240, 3
+_WIDTH, _FACET_WIDTH, _HEIGHT, _COLUMNS = 520, 280, 240, 3
 
 
 def lines(
@@ -32,14 +32,19 @@ def lines(
     facet: str | None = None,
     log: Sequence[str] = (),
     points: bool = True,
+    steps: bool = False,
 ) -> Chart:
-    """Lines over a number, each in its 95% interval where the table has one."""
+    """Lines over a number, each in its 95% interval where the table has one.
+
+    With `steps`, a value holds until the next one.
+    """
+    path: Any = "step-after" if steps else "linear"
     whole = {"tickMinStep": 1} if pd.api.types.is_integer_dtype(table[x]) else {}
     across = alt.X(**_number(x, log, tickCount=6, labelFlush=False, **whole))
     base = alt.Chart().encode(across, *_colour(table, colour))
-    layers = [base.mark_line(strokeWidth=1.8).encode(alt.Y(**_number(y, log)))]
+    layers = [base.mark_line(strokeWidth=1.8, interpolate=path).encode(alt.Y(**_number(y, log)))]
     if f"{y}_low" in table:
-        layers.insert(0, base.mark_area(opacity=0.13).encode(*_interval(y)))
+        layers.insert(0, base.mark_area(opacity=0.13, interpolate=path).encode(*_interval(y)))
     marks = base.mark_point(filled=True, size=45, opacity=int(points))
     marks = marks.encode(alt.Y(**_number(y, log)), tooltip=_tooltip(table))
     layers.append(marks.encode(*_shape(table, colour)) if points else marks)
@@ -87,7 +92,7 @@ def matrix(
         ).mark_text(fontSize=11)
         layers.append(text.encode(text="cell:N", color=ink.otherwise(alt.value("white"))))
     columns, rows = table[x].nunique(), table[y].nunique()
-    side = _FACET_WIDTH - 40
+    side = _FACET_WIDTH - 20
     width, height = (36 * columns, 24 * rows) if labelled else (side, min(side, 32 * rows))
     return _assemble(layers, table, facet, width, height)
 

@@ -63,6 +63,8 @@ def budget_curves(runs: Sequence[Run]) -> Iterator[Figure]:
                 "budget",
                 colour="attack_band",
                 facet="panel",
+                # Between two measured budgets, only the lower one's accuracy is a bound.
+                steps=True,
             ),
         )
 

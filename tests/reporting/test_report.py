@@ -6,9 +6,11 @@ import pandas as pd
 import pytest
 
 from lightning_freq import InputError, evaluate, load_config
+from lightning_freq.reporting.charts import specification
+from lightning_freq.reporting.figures import budget_curves
 from lightning_freq.studies.summary import redraw
 from tests.reporting.browser import opened
-from tests.reporting.made_up import rows, run
+from tests.reporting.made_up import first, rows, run
 
 
 def test_a_runs_report_shows_its_numbers_on_hover(trained):
@@ -32,6 +34,13 @@ def test_a_table_of_1000_classes_sorts_by_number_and_names_stay_text():
         cells = page.locator("#classes td:last-child").all_inner_texts()
     shown = [int(cell.split()[0]) for cell in cells]
     assert shown == sorted(20 * right.reshape(5, 1000).sum(0))
+
+
+def test_the_budget_curve_does_not_fall_between_measured_budgets():
+    attacked = rows(first(50), attack="strict", attack_band="lp10", fooled_step=2)
+    (figure,) = budget_curves([run(rows(first(200)), attacked)])
+    marks = [layer["mark"] for layer in specification(figure.chart)["spec"]["layer"]]
+    assert {mark["interpolate"] for mark in marks if mark["type"] != "point"} == {"step-after"}
 
 
 def test_a_folder_of_runs_is_drawn_and_exported_without_a_model(trained):

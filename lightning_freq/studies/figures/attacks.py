@@ -48,8 +48,9 @@ def _by_band(runs: Sequence[Run]) -> Iterator[Figure]:
     yield Figure(
         "summary",
         "Size and leak of each attack",
-        "L∞ is the largest change of a pixel. The leak is the mean share of a perturbation's "
-        "energy outside the attack band.",
+        "L∞ is the largest change of a pixel. It can be below ε, since an attack stops once it has "
+        "fooled an image. The leak is the mean share of a perturbation's energy outside the "
+        "attack band.",
         stacked(runs, lambda run: attack_table(run.results)).drop(columns=["band", "placement"]),
     )
 

@@ -82,7 +82,7 @@ def _class_figures(runs: Sequence[Run]) -> Iterator[Figure]:
     yield Figure(
         "losing-classes",
         "Classes that lose accuracy as frequencies are added",
-        f"There are {len(losing)} whose best low-pass band beats the unfiltered image. Taking the "
+        f"Classes whose best low-pass band beats the unfiltered image: {len(losing)}. Taking the "
         "best of several bands finds small gains by chance, so trust a row only if its interval "
         "lies above the unfiltered figure.",
         _class_rows(losing),
