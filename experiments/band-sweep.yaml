@@ -19,13 +19,14 @@ runs:
       eval.bands: "{bands}"
 figures: [sweep]
 
+# These bands bracket the stronger cue, at radius 22, which a standard model decides from.
 demo:
   study:
-    models: [mobilenetv1_025]
-    bands: [full, lp10, lp30, hp10, hp100]
+    models: [test_resnet]
+    bands: [full, lp10, lp30, hp10, hp30]
   runs:
     train:
       each: models
-      train: {model.name: "{item}", attack.method: none, eval.bands: full}
+      train: {model.name: "{item}", attack.method: none, eval.bands: full, train.epochs: 2}
     sweep:
       model: train

@@ -118,8 +118,8 @@ def test_retraining_finds_the_planted_bands():
 @pytest.mark.studies
 def test_the_sweep_finds_the_planted_bands():
     top1 = on_the_demo("band-sweep")["radius"].set_index("band")["top1"]
-    assert max(top1["lp10"], top1["hp100"]) < 0.27
-    assert min(top1["lp30"], top1["hp10"]) > 0.4
+    assert max(top1["lp10"], top1["hp30"]) < 0.27
+    assert min(top1["lp30"], top1["hp10"]) > 0.8
 
 
 @pytest.mark.studies
