@@ -66,3 +66,4 @@ def test_the_settings_page_is_what_the_code_says():
 
 def test_every_public_name_imports():
     assert all(getattr(lightning_freq, name).__name__ == name for name in lightning_freq.__all__)
+    assert "train" in dir(lightning_freq)
