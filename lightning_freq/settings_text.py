@@ -4,6 +4,7 @@ Values stay text until the type of their key is known. YAML's own rules would tu
 False, `010` into 8 and `1.10` into 1.1, and would leave `2/255` and `1e-4` as text.
 """
 
+import os
 import re
 from collections.abc import Iterator
 from fractions import Fraction
@@ -74,7 +75,8 @@ def from_file(path: Path) -> list[Setting]:
 def from_argument(argument: str) -> Setting:
     key, equals, value = argument.partition("=")
     if not equals or not key:
-        raise InputError(f'"{argument}": expected key=value, as in band=lp65.')
+        example = f"data.path={argument}" if os.path.isdir(argument) else "band=lp65"
+        raise InputError(f'"{argument}": expected key=value, as in {example}.')
     return Setting(key.strip(), value)
 
 

@@ -62,6 +62,7 @@ def test_a_file_saved_in_another_way_means_the_same(content):
         ("data.size=1000000", "data.size"),
         ("data.path=???", "not a value"),
         ("lp65", "key=value"),
+        ("..", "as in data.path=.."),
     ],
 )
 def test_a_bad_setting_is_named(setting, message):
