@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from lightning_freq.studies.figures import claims, retraining, sweep
+from lightning_freq.studies.figures import claims, retraining, robustness, sweep
 from tests.reporting.made_up import first, rows, run
 
 
@@ -86,3 +86,20 @@ def test_table_1_takes_each_cell_from_the_right_model_and_attack_band():
     assert [cells["retrained % [95%]"], cells["standard % [95%]"]] == ["70.0", "10.0"]
     assert [cells["retrained, F∈-PGD"], cells["retrained, F∉-PGD"]] == ["20.0", "30.0"]
     assert [cells["standard, F∈-PGD"], cells["standard, F∉-PGD"]] == ["50.0", "5.0 "]
+
+
+def test_defences_are_compared_by_the_worst_case_for_each_image():
+    def attacked(name, clean, fpgd, apgd):
+        attacks = (
+            rows(right, "full", method, "full", placement="adaptive")
+            for method, right in (("fpgd", fpgd), ("apgd", apgd))
+        )
+        return run(rows(first(clean)), *attacks, name=name, bounded=["fpgd", "apgd"])
+
+    standard = attacked("standard", 180, first(40), first(20))
+    # Each attack spares 100 images, and only 50 survive both.
+    defended = attacked("defended", 160, first(100), first(150) & ~first(50))
+    levels, changes, _ = (f.table for f in robustness.draw([], [standard, defended]))
+    assert [cell[:4] for cell in levels.iloc[1, 1:]] == ["80.0", "25.0"]
+    assert changes["run"].tolist() == ["defended"]
+    assert [cell[:5] for cell in changes.iloc[0, 1:]] == ["-10.0", "+15.0"]

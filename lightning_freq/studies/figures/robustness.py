@@ -32,26 +32,23 @@ def draw(clean: Sequence[Run], attacked: Sequence[Run]) -> Iterator[Figure]:
 
 def _worst_case(runs: Sequence[Run]) -> Iterator[Figure]:
     table = stacked(runs, lambda run: _columns(run, runs[0]))
-    stars = ["*" * bool(note) for note in table["note"]]
-    for name, title, caption, cells in (
-        (
-            "summary",
-            "Clean and worst-case accuracy",
-            "Top-1 in per cent, with 95% intervals. An image counts as robust only if no attack "
-            "that respects ε fools it. The attacks go through a model's filter, unless noted.",
-            with_interval(table, "top1"),
-        ),
-        (
+    counts = table.groupby(table["input"] == "clean")["images"].min()
+    sizes = " and ".join(f"{n:,} {'clean' if clean else 'attacked'}" for clean, n in counts.items())
+    yield Figure(
+        "summary",
+        "Clean and worst-case accuracy",
+        f"Top-1 in per cent, with 95% intervals, on {sizes} images. An image counts as robust "
+        "only if no attack that respects ε fools it. The attacks go through a model's filter, "
+        f"unless noted. {_STARRED}",
+        _grid(table, with_interval(table, "top1")),
+    )
+    if len(runs) > 1:
+        yield Figure(
             "summary-change",
             f"Change from {runs[0].name}",
-            "In points, paired on the same images, with 95% intervals.",
-            with_interval(table, "change", "+"),
-        ),
-    ):
-        grid = table.assign(cell=pd.Series(cells) + stars)
-        grid = grid.pivot(index="run", columns="input", values="cell")
-        grid = grid.loc[table["run"].unique(), table["input"].unique()].fillna("").reset_index()
-        yield Figure(name, title, f"{caption} {_STARRED}", grid.iloc[name != "summary" :])
+            f"In points, paired on the same images, with 95% intervals. {_STARRED}",
+            _grid(table, with_interval(table, "change", "+")).iloc[1:],
+        )
     shown = table.loc[table["note"] == "", ["run", "input", *TOP1]]
     yield Figure(
         "robustness",
@@ -60,6 +57,12 @@ def _worst_case(runs: Sequence[Run]) -> Iterator[Figure]:
         shown,
         charts.dots(shown, "run", colour="input"),
     )
+
+
+def _grid(table: pd.DataFrame, cells: Sequence[str]) -> pd.DataFrame:
+    starred = [cell + "*" * bool(note) for cell, note in zip(cells, table["note"], strict=True)]
+    grid = table.assign(cell=starred).pivot(index="run", columns="input", values="cell")
+    return grid.loc[table["run"].unique(), table["input"].unique()].fillna("").reset_index()
 
 
 def _columns(run: Run, reference: Run) -> pd.DataFrame:
