@@ -1,12 +1,13 @@
 """Tables as files, and as text for people."""
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from lightning_freq.reporting.results import budget_curve, per_class
+from lightning_freq.reporting.results import budget_curve, per_class, sorted_bands
 from lightning_freq.store.files import write_text
 from lightning_freq.store.records import Records
 from lightning_freq.store.run_folder import RunFolder
@@ -69,6 +70,17 @@ def with_interval(table: pd.DataFrame, name: str, sign: str = "") -> list[str]:
         "" if math.isnan(value) else f"{value:{sign}.1f} [{low:{sign}.1f}, {high:{sign}.1f}]"
         for value, low, high in values
     ]
+
+
+def cell_grid(table: pd.DataFrame, cells: Sequence[str], rows: str, columns: str) -> pd.DataFrame:
+    """One cell for each row of `table`, laid out by two of its columns in their first order."""
+    grid = table.assign(cell=cells).pivot(index=rows, columns=columns, values="cell")
+    return grid.loc[table[rows].unique(), table[columns].unique()].fillna("").reset_index()
+
+
+def top1_by_band(table: pd.DataFrame, columns: str) -> pd.DataFrame:
+    grid = cell_grid(table, with_interval(table, "top1"), "band", columns).set_index("band")
+    return grid.loc[sorted_bands(grid.index)].reset_index()
 
 
 def formatted(values: pd.Series, pattern: str) -> list[str]:

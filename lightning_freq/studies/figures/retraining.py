@@ -10,7 +10,7 @@ from lightning_freq.reporting.figures import TOP1, stacked
 from lightning_freq.reporting.page import Figure
 from lightning_freq.reporting.results import accuracy_by, band_order, class_names
 from lightning_freq.reporting.run import Run
-from lightning_freq.reporting.tables import with_interval
+from lightning_freq.reporting.tables import top1_by_band
 from lightning_freq.spectral import Band
 from lightning_freq.studies.figures import claims
 
@@ -42,7 +42,7 @@ def _accuracy(runs: Sequence[Run]) -> Iterator[Figure]:
     retrained = clean[clean["band"] == clean["trained"]].assign(model="retrained")
     standard = clean[clean["trained"] == "full"].assign(model="standard")
     table = pd.concat([retrained, standard])[["band", "model", *TOP1]]
-    grid = _grid(table.assign(column=table["model"] + " % [95%]"))
+    grid = top1_by_band(table.assign(column=table["model"] + " % [95%]"), "column")
     grid.insert(1, "images", grid["band"].map(table.groupby("band")["images"].min()))
     yield Figure(
         "summary-accuracy",
@@ -85,7 +85,7 @@ def _robustness(runs: Sequence[Run]) -> Iterator[Figure]:
         "Each model is attacked on the input that it was trained on, inside the band (F∈) and "
         "outside it (F∉). F∉-PGD's sign step leaks back into the band, unlike the strict attack."
     )
-    grid = _grid(table.assign(column=table["model"] + ", " + table["attack"]))
+    grid = top1_by_band(table.assign(column=table["model"] + ", " + table["attack"]), "column")
     yield Figure("summary-attacks", "Attacks inside and outside each band", caption, grid)
     chart = charts.dots(table, "band", colour="attack", facet="model")
     yield Figure("attacks", "Accuracy under each attack", caption, table, chart)
@@ -131,11 +131,3 @@ def _classes(runs: Sequence[Run]) -> Figure:
         return Figure(name, title, caption, table, charts.matrix(table, "training_band", "class"))
     chart = charts.matrix(table, "class_rank", "training_band", labelled=False)
     return Figure(name, title, caption, table, chart.properties(width=900))
-
-
-def _grid(table: pd.DataFrame) -> pd.DataFrame:
-    """A row for each band and a column for each value of `column`, in their first order."""
-    cells = table.assign(cell=with_interval(table, "top1"))
-    grid = cells.pivot(index="band", columns="column", values="cell")
-    grid = grid.loc[sorted(grid.index, key=band_order), table["column"].unique()]
-    return grid.fillna("").reset_index()

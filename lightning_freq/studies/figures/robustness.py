@@ -9,7 +9,7 @@ from lightning_freq.reporting.figures import TOP1, gradient_curves, heat_maps, s
 from lightning_freq.reporting.page import Figure
 from lightning_freq.reporting.results import UNCHANGED, WORST_CASE, paired_columns
 from lightning_freq.reporting.run import Run
-from lightning_freq.reporting.tables import with_interval
+from lightning_freq.reporting.tables import cell_grid, with_interval
 
 _STARRED = f"A star marks a figure that is {UNCHANGED}: the model's filter removes that band."
 
@@ -40,14 +40,14 @@ def _worst_case(runs: Sequence[Run]) -> Iterator[Figure]:
         f"Top-1 in per cent, with 95% intervals, on {sizes} images. An image counts as robust "
         "only if no attack that respects ε fools it. The attacks go through a model's filter, "
         f"unless noted. {_STARRED}",
-        _grid(table, with_interval(table, "top1")),
+        _starred_grid(table, with_interval(table, "top1")),
     )
     if len(runs) > 1:
         yield Figure(
             "summary-change",
             f"Change from {runs[0].name}",
             f"In points, paired on the same images, with 95% intervals. {_STARRED}",
-            _grid(table, with_interval(table, "change", "+")).iloc[1:],
+            _starred_grid(table, with_interval(table, "change", "+")).iloc[1:],
         )
     shown = table.loc[table["note"] == "", ["run", "input", *TOP1]]
     yield Figure(
@@ -59,10 +59,9 @@ def _worst_case(runs: Sequence[Run]) -> Iterator[Figure]:
     )
 
 
-def _grid(table: pd.DataFrame, cells: Sequence[str]) -> pd.DataFrame:
+def _starred_grid(table: pd.DataFrame, cells: Sequence[str]) -> pd.DataFrame:
     starred = [cell + "*" * bool(note) for cell, note in zip(cells, table["note"], strict=True)]
-    grid = table.assign(cell=starred).pivot(index="run", columns="input", values="cell")
-    return grid.loc[table["run"].unique(), table["input"].unique()].fillna("").reset_index()
+    return cell_grid(table, starred, "run", "input")
 
 
 def _columns(run: Run, reference: Run) -> pd.DataFrame:

@@ -7,9 +7,9 @@ import pandas as pd
 from lightning_freq.reporting import charts
 from lightning_freq.reporting.figures import filtered_accuracy, radius_curves, stacked
 from lightning_freq.reporting.page import Figure
-from lightning_freq.reporting.results import accuracy_by, class_names, sorted_bands
+from lightning_freq.reporting.results import accuracy_by, class_names
 from lightning_freq.reporting.run import Run
-from lightning_freq.reporting.tables import formatted, with_interval
+from lightning_freq.reporting.tables import formatted, top1_by_band, with_interval
 from lightning_freq.spectral import Band
 from lightning_freq.studies.figures import claims
 from lightning_freq.studies.figures.claims import LOW_BAND, MIN_CLASS_IMAGES
@@ -32,15 +32,12 @@ def draw(runs: Sequence[Run]) -> Iterator[Figure]:
 
 def _summary(runs: Sequence[Run]) -> Figure:
     table = stacked(runs, lambda run: run.clean)
-    grid = table.assign(cell=with_interval(table, "top1")).pivot(
-        index="band", columns="run", values="cell"
-    )
     return Figure(
         "summary",
         "Top-1 through each band",
         f"In per cent with the 95% interval, on {table['images'].min():,} images. In the paper, "
         "on ImageNet, MobileNetV1 has about 73% unfiltered and 4.6% through lp10.",
-        grid.loc[sorted_bands(grid.index), [run.name for run in runs]].fillna("").reset_index(),
+        top1_by_band(table, "run"),
     )
 
 
