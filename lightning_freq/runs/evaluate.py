@@ -227,9 +227,11 @@ def _finish(
     metrics = named_metrics(records, results)
     doubts = list(records.info.warnings)
     if metrics["val/top1"] <= 1 / spec.outputs + _CHANCE_MARGIN:
+        band = records.info.band
+        check = "Check" if band == "full" else f"If {band} should hold the class, check"
         doubts.append(
             f"The model is at chance on clean images: {metrics['val/top1']:.1%} with "
-            f"{spec.outputs:,} outputs. Check the labels (data.first_label, data.class_map), "
+            f"{spec.outputs:,} outputs. {check} the labels (data.first_label, data.class_map), "
             "the weights, and the normalisation (model.mean, model.std)."
         )
     records = replace(records, info=replace(records.info, warnings=list(dict.fromkeys(doubts))))

@@ -74,7 +74,7 @@ def test_any_module_can_be_evaluated_and_wrong_labels_get_the_at_chance_warning(
     Path("map.txt").write_text("across 0\ndown 1\nslanted 2\n")
     assert evaluate(load_config(*settings), module)["top1"].item() > 0.7
     Path("map.txt").write_text("across 1\ndown 2\nslanted 0\n")
-    with pytest.warns(ResultWarning, match="at chance"):
+    with pytest.warns(ResultWarning, match="at chance.* If lp10 should hold the class"):
         evaluate(load_config(*settings), module)
 
 
