@@ -52,10 +52,16 @@ def lines(
 
 
 def dots(
-    table: pd.DataFrame, x: str, *, colour: str | None = None, facet: str | None = None
+    table: pd.DataFrame,
+    x: str,
+    *,
+    colour: str | None = None,
+    facet: str | None = None,
+    x_title: str | None = None,
 ) -> Chart:
     """Top-1 with its 95% interval, side by side for each value of `x`."""
-    base = alt.Chart().encode(alt.X(**_category(table, x), axis=alt.Axis(labelAngle=-35)))
+    axis = alt.Axis(labelAngle=-35, title=x_title or _title(x))
+    base = alt.Chart().encode(alt.X(**_category(table, x), axis=axis))
     if colour:
         order = _order(table, colour)
         base = base.encode(*_colour(table, colour), alt.XOffset(f"{colour}:N", sort=order))
@@ -75,10 +81,15 @@ def matrix(
     *,
     facet: str | None = None,
     labelled: bool = True,
+    x_ticks: Sequence[int] = (),
 ) -> Chart:
     """A grid of fractions. A cell with a `note` gets a star."""
+    across = alt.Axis(labelAngle=-45, labelOverlap=not labelled)
     base = alt.Chart().encode(
-        alt.X(**_category(table, x), axis=alt.Axis(labelAngle=-45, labelOverlap=not labelled)),
+        alt.X(
+            **_category(table, x),
+            axis=alt.Axis(values=list(x_ticks), labelAngle=0) if x_ticks else across,
+        ),
         alt.Y(**_category(table, y), axis=alt.Axis(labelOverlap=not labelled)),
         tooltip=_tooltip(table),
     )

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from lightning_freq.studies.figures import claims, retraining, robustness, sweep
+from lightning_freq.studies.figures import attacks, claims, retraining, robustness, sweep
 from tests.reporting.made_up import first, rows, run
 
 
@@ -86,6 +86,24 @@ def test_table_1_takes_each_cell_from_the_right_model_and_attack_band():
     assert [cells["retrained % [95%]"], cells["standard % [95%]"]] == ["70.0", "10.0"]
     assert [cells["retrained, F∈-PGD"], cells["retrained, F∉-PGD"]] == ["20.0", "30.0"]
     assert [cells["standard, F∈-PGD"], cells["standard, F∉-PGD"]] == ["50.0", "5.0 "]
+    assert [cells["retrained, no attack"], cells["standard, no attack"]] == ["70.0", "90.0"]
+    (change,) = figures["summary-paired"].to_dict("records")
+    changes = [change[name][:5] for name in ("no attack", "F∈-PGD", "F∉-PGD")]
+    assert changes == ["-20.0", "-30.0", "+25.0"]
+
+
+def test_each_ring_is_set_against_the_lowest_image_by_image():
+    survivors = {"full": first(0), "bp105-120": ~first(100), "bp15-30": first(100)}
+    survivors |= {"bp30-45": first(60), "bp45-60": first(100)}
+    model = run(rows(first(200)), *(rows(r, "full", "fpgd_l", b) for b, r in survivors.items()))
+    figures = {figure.name: figure.table for figure in attacks.draw([model], [])}
+    # Agresti and Min: ±1.96 √(disagreements + 1) / 202 where the two are level.
+    assert figures["summary-rings"].iloc[0].to_dict() == {
+        "model, attack": "model, fpgd_l",
+        "bp30-45 − bp15-30": "-20.0 [-25.4, -14.2]",
+        "bp45-60 − bp15-30": "+0.0 [-1.0, +1.0]",
+        "bp105-120 − bp15-30": "+0.0 [-13.8, +13.8]",
+    }
 
 
 def test_defences_are_compared_by_the_worst_case_for_each_image():

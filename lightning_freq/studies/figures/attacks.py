@@ -14,15 +14,16 @@ from lightning_freq.reporting.figures import (
     stacked,
 )
 from lightning_freq.reporting.page import Figure
-from lightning_freq.reporting.results import accuracy_by
+from lightning_freq.reporting.results import WORST_CASE, accuracy_by, paired_columns, sorted_bands
 from lightning_freq.reporting.run import Run
-from lightning_freq.reporting.tables import attack_table
+from lightning_freq.reporting.tables import attack_table, cell_grid, with_interval
 from lightning_freq.studies.figures import claims
 
 
 def draw(attacked: Sequence[Run], views: Sequence[Run]) -> Iterator[Figure]:
     if attacked:
         yield from _by_band(attacked)
+        yield from _against_the_lowest_band(attacked)
         yield from budget_curves(attacked)
         yield from examples(attacked)
     if views:
@@ -32,7 +33,7 @@ def draw(attacked: Sequence[Run], views: Sequence[Run]) -> Iterator[Figure]:
 
 
 def _by_band(runs: Sequence[Run]) -> Iterator[Figure]:
-    table = stacked(runs, lambda run: run.attacked[run.attacked["attack"] != "worst_case"])
+    table = stacked(runs, lambda run: run.attacked[run.attacked["attack"] != WORST_CASE])
     if not len(table):
         return
     table = table[table["eps"] == table["eps"].min()]
@@ -53,6 +54,34 @@ def _by_band(runs: Sequence[Run]) -> Iterator[Figure]:
         "attack band.",
         stacked(runs, lambda run: attack_table(run.results)).drop(columns=["band", "placement"]),
     )
+
+
+def _against_the_lowest_band(runs: Sequence[Run]) -> Iterator[Figure]:
+    table = stacked(runs, _changes_from_the_lowest_band)
+    if len(table):
+        table["model, attack"] = table["run"] + ", " + table["attack"]
+        yield Figure(
+            "summary-rings",
+            "Each ring against the lowest one",
+            "Top-1 under an attack in one band-pass band, minus top-1 under the same attack in the "
+            "lowest. Below zero, the higher band harms more. In points, paired on the same images, "
+            "with 95% intervals.",
+            cell_grid(table, with_interval(table, "change", "+"), "model, attack", "bands"),
+        )
+
+
+def _changes_from_the_lowest_band(run: Run) -> pd.DataFrame:
+    rows = []
+    for attack in run.attacked["attack"].unique():
+        records = run.under(run.info.band, attack, placement="filter_first")
+        correct = {str(name): part for name, part in records.groupby("attack_band")["correct"]}
+        rings = sorted_bands(name for name in correct if name.startswith("bp"))
+        rows += [
+            {"attack": attack, "bands": f"{ring} − {rings[0]}"}
+            | paired_columns(correct[rings[0]], correct[ring])
+            for ring in rings[1:]
+        ]
+    return pd.DataFrame(rows)
 
 
 def _low_frequency_images(runs: Sequence[Run]) -> Iterator[Figure]:

@@ -1,16 +1,17 @@
 """The paper's Table 1 and Figures 1 and 4: models retrained on one band each."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 
 from lightning_freq.reporting import charts
 from lightning_freq.reporting.figures import TOP1, stacked
 from lightning_freq.reporting.page import Figure
-from lightning_freq.reporting.results import accuracy_by, band_order, class_names
+from lightning_freq.reporting.results import accuracy_by, band_order, class_names, paired_columns
 from lightning_freq.reporting.run import Run
-from lightning_freq.reporting.tables import top1_by_band
+from lightning_freq.reporting.statistics import proportion
+from lightning_freq.reporting.tables import cell_grid, top1_by_band, with_interval
 from lightning_freq.spectral import Band
 from lightning_freq.studies.figures import claims
 
@@ -22,7 +23,16 @@ _ATTACKS = {
     "F∉-PGD": ("fpgd", True),
     "strict, outside": ("strict", True),
 }
-_MAX_CLASS_ROWS = 30
+_CLEAN, _PLACEMENT = "no attack", "filter_first"
+_MAX_CLASS_ROWS, _STRIP_WIDTH = 30, 1000
+
+
+class _Pair(NamedTuple):
+    """Both models' records around one band, by attack."""
+
+    band: str
+    retrained: dict[str, pd.DataFrame]
+    standard: dict[str, pd.DataFrame]
 
 
 def draw(matrix: Sequence[Run], attacked: Sequence[Run]) -> Iterator[Figure]:
@@ -63,20 +73,9 @@ def _accuracy(runs: Sequence[Run]) -> Iterator[Figure]:
 
 def _robustness(runs: Sequence[Run]) -> Iterator[Figure]:
     standard = next((run for run in runs if run.info.band == "full"), None)
-    rows: list[dict[str, Any]] = []
-    for run in runs:
-        band = Band.parse(run.info.band)
-        for model, source in (("retrained", run), ("standard", standard)):
-            if source is None or not len(source.attacked):
-                continue
-            results = source.attacked[source.attacked["eps"] == source.attacked["eps"].min()]
-            results = results[results["band"] == source.info.band]
-            results = results[results["placement"] == "filter_first"]
-            shared = {"band": str(band), "model": model, "eps": results["eps"].min()}
-            for name, (method, outside) in _ATTACKS.items():
-                target = str(~band if outside else band)
-                found = results[(results["attack"] == method) & (results["attack_band"] == target)]
-                rows += [shared | {"attack": name} | row for row in found[TOP1].to_dict("records")]
+    pairs = [_pair(run, standard) for run in runs]
+    rows = [row for pair in pairs for row in _attacks("retrained", pair.band, pair.retrained)]
+    rows += [row for pair in pairs for row in _attacks("standard", pair.band, pair.standard)]
     if not rows:
         return
     table = pd.DataFrame(rows)
@@ -85,10 +84,61 @@ def _robustness(runs: Sequence[Run]) -> Iterator[Figure]:
         "Each model is attacked on the input that it was trained on, inside the band (F∈) and "
         "outside it (F∉). F∉-PGD's sign step leaks back into the band, unlike the strict attack."
     )
-    grid = top1_by_band(table.assign(column=table["model"] + ", " + table["attack"]), "column")
+    cells = table.assign(column=table["model"] + ", " + table["attack"])
+    order = [
+        f"{model}, {name}" for model in table["model"].unique() for name in (_CLEAN, *_ATTACKS)
+    ]
+    grid = top1_by_band(cells, "column").filter(["band", *order])
     yield Figure("summary-attacks", "Attacks inside and outside each band", caption, grid)
-    chart = charts.dots(table, "band", colour="attack", facet="model")
+    yield from _change([pair for pair in pairs if pair.band != "full"])
+    chart = charts.dots(table, "band", colour="attack", facet="model", x_title="band")
     yield Figure("attacks", "Accuracy under each attack", caption, table, chart)
+
+
+def _attacks(model: str, band: str, found: dict[str, pd.DataFrame]) -> Iterator[dict[str, Any]]:
+    eps = max((records["eps"].max() for records in found.values()), default=0)
+    for name, records in found.items():
+        row = {"band": band, "model": model, "eps": eps, "attack": name, "images": len(records)}
+        yield row | proportion(records["correct"]).columns("top1")
+
+
+def _change(pairs: Sequence[_Pair]) -> Iterator[Figure]:
+    rows = [
+        {"band": band, "attack": name} | columns
+        for band, retrained, standard in pairs
+        for name in retrained
+        if name in standard
+        and (columns := paired_columns(standard[name]["correct"], retrained[name]["correct"]))
+    ]
+    if rows:
+        table = pd.DataFrame(rows)
+        yield Figure(
+            "summary-paired",
+            "Retrained minus standard, under each attack",
+            "In points, paired on the same images, with 95% intervals. A retrained model that is "
+            "lower with no attack carries that gap into the other columns.",
+            cell_grid(table, with_interval(table, "change", "+"), "band", "attack"),
+        )
+
+
+def _pair(run: Run, standard: Run | None) -> _Pair:
+    band = run.info.band
+    return _Pair(band, _around_band(run, band), _around_band(standard, band) if standard else {})
+
+
+def _around_band(run: Run, band_name: str) -> dict[str, pd.DataFrame]:
+    """One model's records inside and outside a band, after its clean ones of the same images."""
+    band = Band.parse(band_name)
+    found = {
+        name: run.under(
+            run.info.band, method, attack_band=str(~band if outside else band), placement=_PLACEMENT
+        )
+        for name, (method, outside) in _ATTACKS.items()
+    }
+    found = {name: records for name, records in found.items() if len(records)}
+    if not found:
+        return {}
+    return {_CLEAN: run.under(run.info.band).loc[next(iter(found.values())).index]} | found
 
 
 def _transfer(runs: Sequence[Run]) -> Figure:
@@ -129,5 +179,10 @@ def _classes(runs: Sequence[Run]) -> Figure:
     )
     if len(ranking) <= _MAX_CLASS_ROWS:
         return Figure(name, title, caption, table, charts.matrix(table, "training_band", "class"))
-    chart = charts.matrix(table, "class_rank", "training_band", labelled=False)
-    return Figure(name, title, caption, table, chart.properties(width=900))
+    count = len(ranking)
+    step = 10 ** (len(str(count - 1)) - 1)
+    ticks = [1, *range(step, count + 1, step)]
+    chart = charts.matrix(table, "class_rank", "training_band", labelled=False, x_ticks=ticks)
+    # A whole number of pixels for each class avoids moiré.
+    width = _STRIP_WIDTH // count * count or _STRIP_WIDTH
+    return Figure(name, title, caption, table, chart.properties(width=width))

@@ -110,13 +110,15 @@ def _class_rows(table: pd.DataFrame) -> pd.DataFrame:
 def _moving_predictions(runs: Sequence[Run], labels: set[int]) -> Iterator[Figure]:
     table = stacked(runs, lambda run: _flow(run, labels))
     if len(table):
+        groups = table.drop_duplicates("classes")
+        donors = ". ".join(groups["classes"] + " takes from " + groups["taken_from"])
         yield Figure(
             "moving-predictions",
             "How predictions move as the radius grows",
             "For each model, the class that most often stands in for the right one under a "
             f"low-pass filter, and the images of up to {_DONORS} classes that it takes from. The "
             "last point is the unfiltered image. In the paper, on ImageNet, the spiders 72 to 77 "
-            "all start as class 73.",
+            f"all start as class 73. {donors}.",
             table,
             charts.lines(table, "radius", "share", colour="predicted", facet="classes"),
         )
