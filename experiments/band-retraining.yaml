@@ -23,9 +23,21 @@ runs:
         attack.bands: "{bands},{complements}"
 figures: [retraining]
 
+# A shallow network, since a briefly trained MobileNetV1 falls to 0.25/255 in every band. The
+# images are just large enough for the cue at radius 82.
 demo:
   study:
     bands: [full, lp65, bp15-30, bp45-60, bp75-90]
   runs:
     train:
-      train: {attack.method: none, eval.bands: "{item}"}
+      train:
+        model.name: test_resnet
+        data.size: 176
+        train.epochs: 2
+        train.limit: 768
+        attack.method: none
+        eval.bands: "{item}"
+    matrix:
+      eval: {eval.gradient_limit: 0}
+    attack:
+      eval: {attack.eps: 4/255, attack.steps: 5, eval.gradient_limit: 0}
