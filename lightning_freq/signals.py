@@ -6,17 +6,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
-_stop = threading.Event()
+# Not a threading.Event: a second signal can interrupt the handler while it holds that one's lock.
+_received: set[int] = set()
 
 
 def stop_requested() -> bool:
-    return _stop.is_set()
+    return bool(_received)
 
 
 def listen() -> None:
     if threading.current_thread() is threading.main_thread():
         for number in _SIGNALS:
-            signal.signal(number, lambda *_: _stop.set())
+            signal.signal(number, lambda received, _: _received.add(received))
 
 
 @contextmanager
@@ -27,7 +28,7 @@ def deferred() -> Iterator[None]:
     try:
         yield
     finally:
-        _stop.clear()
+        _received.clear()
         if threading.current_thread() is threading.main_thread():
             for number, handler in before.items():
                 signal.signal(number, handler or signal.SIG_DFL)

@@ -18,13 +18,13 @@ from typing import Any
 REPLY = "reply: "
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 _POLL_SECONDS, _RETRY_SECONDS = 0.1, 3
-_signalled = threading.Event()
+_received: set[int] = set()
 
 
 def main(mode: str, parent: int) -> None:
     # A scheduler signals every process of a job, and the run's last rows are still to come.
     for number in SIGNALS:
-        signal.signal(number, lambda *_: _signalled.set())
+        signal.signal(number, lambda received, _: _received.add(received))
     threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
     messages = _follow()
     try:
@@ -42,7 +42,7 @@ def main(mode: str, parent: int) -> None:
         run.finish(exit_code=message["exit_code"])
         _reply(where)
     except Exception as error:
-        if _signalled.is_set():
+        if _received:
             # The client's own helper process does not survive SIGTERM, so go with it.
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             signal.raise_signal(signal.SIGTERM)
@@ -84,7 +84,7 @@ def _log(run: Any, message: dict[str, Any]) -> None:
             run.log(message["numbers"] | media, step=message["place"], commit=True)
             return
         except CommError:
-            if _signalled.is_set():
+            if _received:
                 raise
             time.sleep(_RETRY_SECONDS)
 
