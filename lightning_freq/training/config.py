@@ -50,12 +50,13 @@ class TrainConfig:
     epochs: int = 100
     """Passes over the training images."""
     optimizer: str = "sgd"
-    """`sgd` or `adamw`."""
+    """`sgd`, `adamw` or `muon`. Muon learns most in few epochs. It takes AdamW's rates and decay,
+    and leaves biases and normalisation layers to AdamW."""
     lr: float | None = None
     """The peak rate for a batch of 512: by default 0.2 for SGD and 0.001 for AdamW. It scales
     with the batch size for SGD, and with its square root for AdamW."""
     momentum: float = 0.9
-    """SGD's momentum, or AdamW's β₁."""
+    """The momentum of SGD and Muon, or AdamW's β₁."""
     weight_decay: float | None = None
     """By default 0.0001 for SGD and 0.05 for AdamW. Biases and normalisation layers get none."""
     warmup_epochs: float = 5
@@ -76,7 +77,7 @@ class TrainConfig:
     step, and it is what is measured and saved."""
 
     def __post_init__(self) -> None:
-        check_choice("train.optimizer", self.optimizer, ("sgd", "adamw"))
+        check_choice("train.optimizer", self.optimizer, ("sgd", "adamw", "muon"))
         check_range("train.epochs", self.epochs, 1, 100_000)
         check_range("train.lr", self.lr, 0, 1000)
         check_range("train.momentum", self.momentum, 0, 0.9999)

@@ -1,10 +1,12 @@
 """The optimiser and its schedule."""
 
 import math
+from typing import Any
 
 from torch import nn, optim
 
 from lightning_freq.training.config import TrainConfig
+from lightning_freq.training.muon import Muon
 
 _REFERENCE_BATCH = 512
 
@@ -34,7 +36,12 @@ def make_optimizer(backbone: nn.Module, config: TrainConfig, rate: float) -> opt
     others: list[nn.Parameter] = []
     for name, parameter in backbone.named_parameters():
         (others if parameter.ndim <= 1 or name in exempt else decayed).append(parameter)
-    groups = [{"params": decayed, "weight_decay": decay}, {"params": others, "weight_decay": 0.0}]
+    groups: list[dict[str, Any]] = [
+        {"params": decayed, "weight_decay": decay},
+        {"params": others, "weight_decay": 0.0},
+    ]
+    if config.optimizer == "muon":
+        return Muon([groups[0] | {"matrices": True}, groups[1]], rate, config.momentum)
     if config.optimizer == "sgd":
         return optim.SGD(groups, rate, momentum=config.momentum, foreach=True)
     return optim.AdamW(groups, rate, betas=(config.momentum, 0.999), foreach=True)

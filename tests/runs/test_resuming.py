@@ -68,13 +68,14 @@ def test_a_run_killed_in_a_step_a_save_and_an_attack_ends_bit_identical(stripes,
 
 
 def test_signals_save_at_the_next_step_and_a_moved_run_stays_one_wandb_run(stripes):
-    launch(stripes, "unbroken")
-    offline = "wandb.mode=offline"
+    muon = "train.optimizer=muon"
+    launch(stripes, "unbroken", muon)
+    offline = muon, "wandb.mode=offline"
     for fault, step in (("step 5 SIGTERM 0", 3), ("step 3 SIGUSR1 0", 5), ("step 3 SIGINT 0", 7)):
-        launch(stripes, "run", offline, fault=fault, expect=143)
+        launch(stripes, "run", *offline, fault=fault, expect=143)
         assert torch.load("run/checkpoints/last.ckpt")["global_step"] == step
     shutil.move("run", "moved")
-    launch(shutil.copytree(stripes, "elsewhere"), "moved", offline)
+    launch(shutil.copytree(stripes, "elsewhere"), "moved", *offline)
     tiny.assert_same_run("moved", "unbroken")
     segments = sorted(Path("moved/wandb").glob("offline-run-*/*.wandb"))
     assert len(segments) == 4
