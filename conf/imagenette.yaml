@@ -1,15 +1,16 @@
-# Ten ImageNet classes, at a size that suits a laptop's CPU. Downloaded unless data.path is given.
+# Ten ImageNet classes, from scratch on two CPU cores. Downloaded unless data.path is given.
 data:
   builtin: imagenette
   size: 160
-  batch_size: 32
+  batch_size: 64
   min_crop_area: 0.35
 model:
-  name: mobilenetv1_025
+  name: sprintnet_patch4_32
 train:
-  epochs: 18
-  optimizer: adamw
-  lr: 0.016
+  epochs: 14
+  optimizer: muon
+  lr: 0.03
+  momentum: 0.8
 eval:
   sweep_limit: 300
 attack:

@@ -9,9 +9,9 @@ from lightning_freq.errors import InputError, check_range
 @dataclass(frozen=True)
 class ModelConfig:
     name: str | None = None
-    """A timm name, `mobilenetv1_NNN`, `sprintnet3_WIDTH`, `sprintnet4_WIDTH`, `torchvision:NAME`,
-    `transformers:NAME_OR_FOLDER`, your own `FILE.py:FACTORY`, or in `eval` `exported:FILE`.
-    By default `mobilenetv1_100` in `train`."""
+    """A timm name, `mobilenetv1_NNN`, `sprintnet_WIDTH`, `sprintnet_patch4_WIDTH`,
+    `torchvision:NAME`, `transformers:NAME_OR_FOLDER`, your own `FILE.py:FACTORY`, or in `eval`
+    `exported:FILE`. By default `mobilenetv1_100` in `train`."""
     checkpoint: str | None = None
     """A run folder, a checkpoint, or a weights file for the architecture `model.name`.
     `train` starts from these weights."""

@@ -1,4 +1,4 @@
-"""`sprintnet3_WIDTH` and `sprintnet4_WIDTH`: shallow networks for runs of a few epochs.
+"""`sprintnet_WIDTH` and `sprintnet_patch4_WIDTH`: shallow networks for runs of a few epochs.
 
 What makes them quick to learn is known from David Page's ResNet-9 and Keller Jordan's airbench:
 few and wide 3×3 convolutions, max pooling in place of strides, a smooth activation, and a head
@@ -12,17 +12,17 @@ from torch import Tensor, nn
 from lightning_freq.errors import InputError, check_range
 from lightning_freq.models.loader import Loader, Options, loading
 
-_NAME = re.compile(r"sprintnet([34])_(\d{1,4})")
+_NAME = re.compile(r"sprintnet(?:_patch([248]))?_(\d{1,4})")
 _LOGIT_SCALE = 1 / 8
 
 
 class SprintNet(nn.Module):
-    """Each stage halves the size and doubles the width. With four, the stem also halves it."""
+    """The stem divides the size by `patch`. Three stages then halve it and double the width."""
 
-    def __init__(self, stages: int, width: int, outputs: int, channels: int = 3) -> None:
+    def __init__(self, patch: int, width: int, outputs: int, channels: int = 3) -> None:
         super().__init__()
-        widths = [width // 2, *(width * 2**stage for stage in range(stages))]
-        self.stem = nn.Sequential(*_convolution(channels, widths[0], stages - 2), nn.SiLU())
+        widths = [width // 2, width, 2 * width, 4 * width]
+        self.stem = nn.Sequential(_convolution(channels, widths[0], patch), *_finish(widths[0]))
         self.stages = nn.Sequential(*map(_Stage, widths, widths[1:]))
         self.head = nn.Linear(widths[-1], outputs)
 
@@ -33,18 +33,22 @@ class SprintNet(nn.Module):
 class _Stage(nn.Module):
     def __init__(self, before: int, after: int) -> None:
         super().__init__()
-        # Pooling follows BatchNorm so that it folds, and precedes the activation to spare work.
+        # Pooling comes first, which spares BatchNorm and the activation three quarters of the work.
         pool = nn.MaxPool2d(2, ceil_mode=True)
-        self.widen = nn.Sequential(*_convolution(before, after), pool, nn.SiLU())
-        self.refine = nn.Sequential(*_convolution(after, after), nn.SiLU())
+        self.widen = nn.Sequential(_convolution(before, after), pool, *_finish(after))
+        self.refine = nn.Sequential(_convolution(after, after), *_finish(after))
 
     def forward(self, features: Tensor) -> Tensor:
         features = self.widen(features)
         return features + self.refine(features)
 
 
-def _convolution(before: int, after: int, stride: int = 1) -> list[nn.Module]:
-    return [nn.Conv2d(before, after, 3, stride, padding=1, bias=False), nn.BatchNorm2d(after)]
+def _convolution(before: int, after: int, stride: int = 1) -> nn.Module:
+    return nn.Conv2d(before, after, stride + 2, stride, padding=1, bias=False)
+
+
+def _finish(width: int) -> list[nn.Module]:
+    return [nn.BatchNorm2d(width), nn.SiLU()]
 
 
 class SprintNets(Loader):
@@ -57,12 +61,13 @@ class SprintNets(Loader):
     def build(self, options: Options) -> nn.Module:
         if not (match := _NAME.fullmatch(self.name)):
             raise InputError(
-                f'model "{self.name}": expected 3 or 4 stages and a width, as in sprintnet3_48.'
+                f'model "{self.name}": expected a width, as in sprintnet_48, or a patch of 2, 4 '
+                "or 8 and a width, as in sprintnet_patch4_48."
             )
         if options.pretrained:
             raise InputError(f'model "{self.name}" has no pretrained weights. Train it first.')
-        stages, width = map(int, match.groups())
+        patch, width = map(int, match.groups("1"))
         check_range(f'model "{self.name}": width', width, 2, 512)
         with loading(self.name):
             channels = 1 if options.grey else 3
-            return SprintNet(stages, width, options.outputs or 1000, channels, **options.args)
+            return SprintNet(patch, width, options.outputs or 1000, channels, **options.args)

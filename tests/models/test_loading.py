@@ -151,12 +151,11 @@ def test_torchvisions_weights_give_its_own_logits_and_preprocessing(monkeypatch)
     assert load_classifier("tuned.pt", model.spec.name, size=64)(pixels).equal(tuned(pixels))
 
 
-@pytest.mark.parametrize("name", ["sprintnet3_8", "sprintnet4_8"])
-def test_a_sprintnet_folds_whole_and_takes_any_size(name):
+@pytest.mark.parametrize("name", ["sprintnet_8", "sprintnet_patch4_8"])
+def test_a_sprintnet_survives_freezing_and_takes_any_size(name):
     model = classifier_to_train(ModelConfig(name), "abc", 32, "full").train()
     model(torch.rand(4, 3, 32, 32))
     frozen = frozen_copy(from_checkpoint(saved(model)))
-    assert not any(isinstance(layer, torch.nn.BatchNorm2d) for layer in frozen.modules())
-    for size in (32, 45, 128):
+    for size in (8, 32, 45, 160):
         pixels = torch.rand(2, 3, size, size)
         torch.testing.assert_close(frozen(pixels), model.eval()(pixels))
