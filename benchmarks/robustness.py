@@ -19,7 +19,6 @@ import numpy as np
 import pandas as pd
 import torch
 import torchattacks
-from PIL import Image
 from torch import Tensor, nn
 from torchvision.datasets import ImageFolder
 
@@ -39,9 +38,11 @@ BUDGETS = {
     "resnet20": {"linf": 0.5 / 255, "l2": 0.1},
     "trained": {"linf": 4 / 255, "l2": 0.5},
 }
+# AutoAttack spends over 8,000 passes on each image that it cannot fool.
+IMAGES_ON_A_CPU = {"resnet2b": 500, "resnet20": 80, "trained": 250}
+IMAGES_ON_A_GPU = 1000
 RECIPE = (
-    *("model.name=resnet10t", "data.size=32", "data.batch_size=256", "data.min_crop_area=0.8"),
-    *("train.optimizer=adamw", "train.lr=0.003", "data.val_fraction=0.02", "eval.bands=full"),
+    *("model.name=sprintnet_16", "data.val_fraction=0.02", "eval.bands=full"),
     *("train.adversarial.method=fpgd", "train.adversarial.eps=4/255"),
     *("attack.method=none", "wandb.mode=disabled"),
 )
@@ -111,6 +112,7 @@ class Match:
         images, labels = as_tensors(self.pixels, self.labels, self.device)
         eps = BUDGETS[self.model][self.norm]
         row: dict[str, Any] = {"model": self.model, "norm": self.norm, "eps": round(eps, 5)}
+        row["images"] = len(images)
         robust, seconds = {}, {}
         with exact_kernels():
             # The first passes of a process load its kernels, which is neither side's work.
@@ -171,12 +173,9 @@ def as_tensors(pixels: np.ndarray, labels: np.ndarray, device: str) -> tuple[Ten
 
 
 def train_on(pixels: np.ndarray, labels: np.ndarray, scratch: Path, *settings: str) -> Path:
-    for row, (image, label) in enumerate(zip(pixels, labels, strict=True)):
-        folder = scratch / "images" / str(label)
-        folder.mkdir(parents=True, exist_ok=True)
-        Image.fromarray(image).save(folder / f"{row}.png")
-    places = f"data.path={scratch / 'images'}", f"out={scratch / 'run'}"
-    lf.train(lf.load_config(*RECIPE, *places, *settings))
+    np.savez(scratch / "images.npz", images=pixels, labels=labels)
+    places = f"data.path={scratch / 'images.npz'}", f"out={scratch / 'run'}"
+    lf.train(lf.load_config(*RECIPE, *places, *settings, files=["cifar10"]))
     return scratch / "run"
 
 
@@ -186,11 +185,11 @@ def parse_arguments() -> argparse.Namespace:
     add("--models", type=Path, required=True, help="the published weights, and their nets.py")
     add("--data", type=Path, required=True, help="CIFAR-10: class folders, or images and labels")
     add("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    add("--images", type=int, default=1000, help="how many to attack")
+    add("--images", type=int, help="how many to attack. By default 1,000, and fewer on a CPU")
     add("--model", nargs="+", choices=BUDGETS, default=list(BUDGETS))
     add("--norm", nargs="+", choices=["linf", "l2"], default=["linf", "l2"])
     add("--run", type=Path, help="a run folder. By default the images left over train a model")
-    add("--epochs", type=int, default=10, help="of that training")
+    add("--epochs", type=int, default=6, help="of that training")
     add("--peer", choices=PEERS, default="torchattacks", help="whose AutoAttack to run")
     add("--jobs", type=int, default=1, help="rows to measure at once, which then share the device")
     return parser.parse_args()
@@ -200,22 +199,26 @@ def main() -> int:
     """Fails if AutoAttack leaves over 0.2 points less robust accuracy in any row."""
     given = parse_arguments()
     pixels, labels = load_images(given.data.expanduser())
-    attacked, rest = slice(given.images), slice(given.images, None)
+    count = given.images or (None if given.device == "cpu" else IMAGES_ON_A_GPU)
+    rest = slice(count or IMAGES_ON_A_GPU, None)
     context, rows = multiprocessing.get_context("spawn"), []
     with TemporaryDirectory() as scratch, ProcessPoolExecutor(given.jobs, context) as pool:
         folders = dict.fromkeys(PUBLISHED, given.models.expanduser()) | {"trained": given.run}
         if "trained" in given.model and given.run is None:
             settings = f"train.epochs={given.epochs}", f"trainer.accelerator={given.device}"
             folders["trained"] = train_on(pixels[rest], labels[rest], Path(scratch), *settings)
-        common = pixels[attacked], labels[attacked], given.device, given.peer
-        matches = [Match(m, folders[m], n, *common) for m, n in product(given.model, given.norm)]
+        matches = []
+        for model, norm in product(given.model, given.norm):
+            first = slice(count or IMAGES_ON_A_CPU[model])
+            common = pixels[first], labels[first], given.device, given.peer
+            matches.append(Match(model, folders[model], norm, *common))
         for done in as_completed([pool.submit(match.play) for match in matches]):
             rows.append(done.result())
             print(rows[-1], flush=True)
     table = pd.DataFrame(rows).sort_values(["model", "norm"])
     print(
-        f"{len(labels[attacked]):,} images on {given.device}, beside {given.peer}, with "
-        f"{given.jobs} at once. Passes are means over all images."
+        f"On {given.device}, beside {given.peer}, with {given.jobs} at once. "
+        "Passes are means over all images."
     )
     print_table(table.astype(str))
     return int((table["ours %"] - table["theirs %"]).round(2).max() > 0.2)
