@@ -14,6 +14,7 @@ from lightning_freq.config import Config
 from lightning_freq.data.config import DataConfig
 from lightning_freq.data.loader_passes import seeded
 from lightning_freq.errors import InputError, collected_doubts, nearest, some, warn
+from lightning_freq.evaluation.chance import with_chance_doubt
 from lightning_freq.evaluation.conditions import (
     Condition,
     Size,
@@ -25,11 +26,13 @@ from lightning_freq.evaluation.evaluator import Evaluator
 from lightning_freq.reporting.result import Result
 from lightning_freq.runs.analyze_inputs import Subject, given_images, stored_images
 from lightning_freq.spectral import Band, BandFilter, Fill
-from lightning_freq.store.records import RecordInfo, Records
+from lightning_freq.store.records import RecordInfo
 from lightning_freq.training.measurement import draw_examples
 from lightning_freq.training.pixel_model import Normalisation, usual_fill
 
-_CHANCE_MARGIN = 0.05
+_CAUSES_OF_GUESSING = (
+    "its weights, its mean and std, and that a label is the number of its class's output"
+)
 _FOR_ANY_DATA = ("batch_size", "workers")
 
 Attacks = str | Mapping[str, Any] | AttackConfig | Attack | Sequence[Attack]
@@ -98,7 +101,9 @@ def analyze(
         with collected_doubts():
             examples = images.examples(subject.device)
             picture = draw_examples(subject.model, examples, BandFilter(own, fill), conditions)
-    result = Result(_with_chance_doubt(records, outputs), picture)
+    if outputs is not None:
+        records = with_chance_doubt(records, outputs, _CAUSES_OF_GUESSING)
+    result = Result(records, picture)
     for doubt in result.info.warnings:
         warn(doubt)
     if out is not None:
@@ -159,15 +164,3 @@ def _conditions(own: Band, size: Size, config: Config) -> list[Condition]:
     conditions = evaluation_conditions(own, size, config.eval, config.attack, config.seed)
     sweep = default_bands(size) if config.eval.bands is None else []
     return [conditions[0], *(Condition(band) for band in sweep if band != own), *conditions[1:]]
-
-
-def _with_chance_doubt(records: Records, outputs: int | None) -> Records:
-    table = records.table.select(["band", "family", "rank"]).to_pandas()
-    ranks = table.loc[(table["band"] == records.info.band) & (table["family"] == "clean"), "rank"]
-    if outputs is None or (top1 := (ranks == 1).mean()) > 1 / outputs + _CHANCE_MARGIN:
-        return records
-    doubt = (
-        f"The model is at chance on clean images: {top1:.1%} with {outputs:,} outputs. Check its "
-        "weights, its mean and std, and that a label is the number of its class's output."
-    )
-    return replace(records, info=replace(records.info, warnings=[*records.info.warnings, doubt]))

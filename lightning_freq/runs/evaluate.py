@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import time
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -10,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-import pyarrow.compute as pc
 from PIL import Image
 from torch import nn
 
@@ -24,36 +22,28 @@ from lightning_freq.data.loading import CroppedImages, default_workers
 from lightning_freq.data.small_images import evaluation_crop
 from lightning_freq.data.sources import data_name
 from lightning_freq.errors import InputError, collected_doubts, some, warn
-from lightning_freq.evaluation.attack_checks import with_attack_doubts
 from lightning_freq.evaluation.conditions import attacks_in, evaluation_conditions
 from lightning_freq.evaluation.evaluator import Evaluator
 from lightning_freq.evaluation.perturbations import parse
 from lightning_freq.evaluation.sharing import measure, own_share
 from lightning_freq.models.classifier import ModelSpec
-from lightning_freq.reporting import pictures
-from lightning_freq.reporting.metrics import named_metrics
-from lightning_freq.reporting.results import summarise
-from lightning_freq.reporting.tables import write_results
 from lightning_freq.reporting.terminal import Progress
-from lightning_freq.reporting.tracker import Tracker
 from lightning_freq.runs.cluster import Cluster, launched
 from lightning_freq.runs.eval_data import HOW_TO_READ, labelled_images
 from lightning_freq.runs.eval_model import crop_for, prepare_model
+from lightning_freq.runs.eval_records import Parts, finish, saved_images
 from lightning_freq.runs.format_1 import EVAL_KEYS, with_old_seed
 from lightning_freq.runs.lifecycle import DEMO_NOTICE, claimed, conclude, folder_name, say, tracked
 from lightning_freq.runs.origin import MEASURING, Origin, settings_of
 from lightning_freq.runs.provenance import describe_launch
 from lightning_freq.runs.show import draw_conditions
 from lightning_freq.spectral import Band
-from lightning_freq.store.metrics import Logged
 from lightning_freq.store.origin import CHECKSUMS, MEASURED
-from lightning_freq.store.records import RecordInfo, Records, StoredRecords
+from lightning_freq.store.records import RecordInfo, StoredRecords
 from lightning_freq.store.run_folder import RunFolder
 from lightning_freq.training.loader_wait import LoaderWait
 
 _PROCESS_BATCH = 64
-_SECONDS_BETWEEN_SAVES = 10
-_CHANCE_MARGIN = 0.05
 _EXAMPLE_TILES = 12
 
 
@@ -156,7 +146,7 @@ def _run(
         f"{len(evaluator.conditions):,} conditions, at {spec.size}×{spec.size} with mean "
         f"{spec.mean} and deviation {spec.std}."
     )
-    done = ranks.on_first(lambda: _saved_images(folder))
+    done = ranks.on_first(lambda: saved_images(folder))
     positions = [i for i, image in enumerate(images.ids.to_pylist()) if image not in done]
     if done:
         say(f"Resuming {folder.path} after {len(done):,} images.")
@@ -167,16 +157,15 @@ def _run(
         with (
             closing(source.batches(own_share(positions), cluster.device)) as batches,
             closing(progress),
-            closing(_Parts(folder)) as parts,
+            closing(Parts(folder)) as parts,
         ):
             speaks = ranks.rank() % cluster.devices == 0
             wait = LoaderWait(cluster.device, source.workers, shown=speaks)
             for records, count in measure(evaluator, wait.over(batches), info, folder.parts):
                 ranks.on_first(partial(parts.add, records))
                 progress.advance(count)
-        ranks.on_first(
-            lambda: _finish(folder, tracker, spec, _example(source, cluster, evaluator, info))
-        )
+        example = partial(_example, source, cluster, evaluator, info)
+        ranks.on_first(lambda: finish(folder, tracker, spec.outputs, example()))
 
 
 def _example(
@@ -210,61 +199,3 @@ def _batches(
     )
     dataset = CroppedImages(images, crop, spec.size, config.seed, data.skip_damaged)
     return EvaluationImages(dataset, range(len(images)), batch_size, workers)
-
-
-class _Parts:
-    """Saves records in small files, every few seconds and when the evaluation ends or fails."""
-
-    def __init__(self, folder: RunFolder) -> None:
-        self._folder = folder
-        self._pending: list[Records] = []
-        self._saved_at = time.monotonic()
-
-    def add(self, records: Records) -> None:
-        self._pending.append(records)
-        if time.monotonic() - self._saved_at > _SECONDS_BETWEEN_SAVES:
-            self.close()
-
-    def close(self) -> None:
-        pending, self._pending = self._pending, []
-        if pending:
-            self._folder.add_part(Records.join(pending))
-            self._saved_at = time.monotonic()
-
-
-def _saved_images(folder: RunFolder) -> set[str]:
-    records = folder.read_records()
-    if records is None:
-        return set()
-    return {*pc.unique(records.table["image"]).to_pylist(), *records.info.skipped}
-
-
-def _finish(
-    folder: RunFolder, tracker: Tracker, spec: ModelSpec, picture: Image.Image | None
-) -> None:
-    records = folder.read_records()
-    if records is None or not len(records.table):
-        raise InputError("every image is damaged. `lightning-freq check` lists the causes.")
-    results = summarise(records)
-    metrics = named_metrics(records, results)
-    doubts = list(with_attack_doubts(records).info.warnings)
-    if metrics["val/top1"] <= 1 / spec.outputs + _CHANCE_MARGIN:
-        band = records.info.band
-        check = "Check" if band == "full" else f"If {band} should hold the class, check"
-        doubts.append(
-            f"The model is at chance on clean images: {metrics['val/top1']:.1%} with "
-            f"{spec.outputs:,} outputs. {check} the labels (data.first_label, data.class_map), "
-            "the weights, and the normalisation (model.mean, model.std)."
-        )
-    records = replace(records, info=replace(records.info, warnings=list(dict.fromkeys(doubts))))
-    for doubt in records.info.warnings:
-        warn(doubt)
-    records.write(folder.records)
-    folder.remove_parts()
-    write_results(folder, records, results)
-    logged = Logged(0, 0, metrics)
-    folder.metrics.truncate(0)
-    folder.metrics.append(logged)
-    if picture is not None:
-        pictures.save(picture, folder.examples)
-    tracker.log_evaluation(logged, records, results, picture)
