@@ -72,14 +72,17 @@ def budget_curves(runs: Sequence[Result]) -> Iterator[Figure]:
         table = table.assign(**{x: budgets, "panel": panels})
         table = table.drop_duplicates(["panel", "attack_band", x])
         allowed = "a pixel by ε" if in_grey_levels else f"an image by ε in {NORMS.get(str(norm))}"
-        unbounded = " For fpgd_l, ε is the mean change and not a bound."
+        caption = (
+            f"The share of images still right when an attack in each band may change {allowed}. "
+            "Only the marked budgets were measured, and a line stays level until the next one. "
+            "A stronger attack could only lower a curve."
+        )
+        if "fpgd_l" in {*table["attack"]}:
+            caption += " For fpgd_l, ε is the mean change and not a bound."
         yield Figure(
             "budget" if in_grey_levels else f"budget-{norm}",
             "Accuracy against ε" + f" in {NORMS.get(str(norm))}" * (not in_grey_levels),
-            f"The share of images still right when an attack in each band may change {allowed}. "
-            "A stronger attack could only lower a curve."
-            + unbounded
-            * ("fpgd_l" in {*table["attack"]}),
+            caption,
             table.drop(columns=["eps", "steps", "family"]),
             charts.lines(
                 table[["panel", "attack_band", x, *TOP1]],
@@ -186,6 +189,9 @@ def _by_run(table: pd.DataFrame, x: str) -> charts.Chart:
 def examples(runs: Sequence[Result]) -> Iterator[Figure]:
     for run in runs:
         if (picture := run.picture) is not None:
-            caption = f"What {run.name} is shown, with each image's spectrum below it."
+            caption = (
+                f"What {run.name} is shown through a band, and what an attack adds to the image, "
+                "each with its spectrum below it."
+            )
             yield Figure("examples", "Examples", caption, picture=picture)
             return

@@ -153,7 +153,8 @@ def _attack_findings(run: Result) -> Iterator[Finding]:
     if not len(falls):
         return
     worst = falls.sort_values(["norm", "eps", "change"], kind="stable").iloc[0]
-    name = "the worst case of its attacks" if worst["attack"] == WORST_CASE else worst["attack"]
+    is_joined = worst["attack"] == WORST_CASE
+    name = "the worst case of its attacks" if is_joined else f"the {worst['attack']} attack"
     place = "all frequencies" if worst["attack_band"] == "full" else worst["attack_band"]
     through = f" through {worst['band']}" * (worst["band"] != run.info.band)
     yield Finding(

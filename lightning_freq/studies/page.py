@@ -44,14 +44,12 @@ def study_page(path: Path) -> Page:
 
 
 def _stated(figures: list[Figure]) -> list[Finding]:
-    """What the figures say themselves. A verdict that several seeds share is given once."""
+    """What the figures say themselves. What several seeds say alike is given once."""
     alike = defaultdict(list)
     for figure in figures:
-        title, _, seed = figure.title.removesuffix(")").partition(" (seed ")
-        if text := figure.finding or f"{title if seed else figure.title}." * figure.name.startswith(
-            "claim"
-        ):
-            alike[text].append((seed, figure.name))
+        if figure.finding:
+            seed = figure.title.removesuffix(")").partition(" (seed ")[2]
+            alike[figure.finding].append((seed, figure.name))
     return [
         Finding(
             text + f" (Seed {', '.join(seed for seed, _ in found)}.)" * bool(found[0][0]),

@@ -64,16 +64,20 @@ class Claim:
         if len(by_verdict) > 1 or not self.is_general:
             for verdict in filter(by_verdict.get, _WORDS):
                 yield f"For {some(by_verdict[verdict])}, the data {_WORDS[verdict]}."
-        against = [one.evidence for one in judgements if one.verdict == CONTRADICTS]
-        if against and self.is_general:
+        verdict = overall(judgements)
+        deciding = [one for one in judgements if one.verdict == verdict]
+        tested = [one for one in deciding if not one.evidence.obstacle]
+        if tested and self.is_general:
             # An effect can be real and still too small, so the reader gets both numbers.
-            worst = min(against, key=lambda one: one.effect.excess)
+            weakest = min(tested, key=lambda one: one.evidence.effect.excess)
+            row = weakest.evidence
             yield (
-                f'For {worst.subject}, "{worst.comparison}" is {worst.effect.value:.1%}, where '
-                f"the claim takes {worst.threshold:.1%}."
-            )
-        if overall(judgements) == CANNOT_TELL:
-            reasons = list(dict.fromkeys(one.reason for one in judgements if one.reason))
+                f'{"Its weakest comparison" if judgements[1:] else "Its comparison"} is '
+                f'"{row.comparison}" for {row.subject}: {row.effect.value:.1%}, where the claim '
+                f"takes {row.threshold:.1%}. {weakest.reason}"
+            ).strip()
+        elif verdict == CANNOT_TELL:
+            reasons = list(dict.fromkeys(one.reason for one in deciding))
             yield reasons[0] if len(reasons) == 1 else "Its table says why, and what would tell."
 
 
