@@ -63,6 +63,8 @@ def needed(keys: Collection[str]) -> list[str]:
 def choose_weights(content: Any, keys: Collection[str], wanted: str | None, file: str) -> Weights:
     """The weights for a network with these keys, or the nearest if none has them all."""
     keys = needed(keys)
+    if isinstance(content, list | tuple):
+        content = {str(place): item for place, item in enumerate(content)}
     entries = dict(_dictionaries(content, "", _MAX_DEPTH))
     if not entries:
         raise InputError(
@@ -71,6 +73,9 @@ def choose_weights(content: Any, keys: Collection[str], wanted: str | None, file
         )
     found = []
     for entry, tensors in entries.items():
+        if not any(".module." in key for key in keys):
+            # DataParallel may have wrapped only a part, as PyTorch's ImageNet script does for VGG.
+            tensors = {key.replace(".module.", "."): value for key, value in tensors.items()}
         prefixes = _prefixes(tensors, keys)
         found += [Candidate(entry, prefix, tensors, prefixes) for prefix in prefixes]
     whole = [each for each in found if each.weights.keys() >= set(keys)]

@@ -57,6 +57,11 @@ FORMS = {
         key.replace("features.", "features._orig_mod."): value
         for key, value in net.state_dict().items()
     },
+    "partly parallel": lambda net: {
+        key.replace("features.", "features.module."): value
+        for key, value in net.state_dict().items()
+    },
+    "in a tuple": lambda net: (net.state_dict(), {"state": {}, "param_groups": []}, 9),
     "with a loss": lambda net: under("model.", net) | {"criterion.weight": torch.ones(3)},
     "AveragedModel": lambda net: AveragedModel(net).state_dict(),
     "nested": lambda net: {"state": {"G": dict(net.state_dict(keep_vars=True))}},
