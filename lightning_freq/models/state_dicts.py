@@ -3,7 +3,7 @@
 import logging
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -159,11 +159,7 @@ def _mention_others(taken: Candidate, whole: list[Candidate], content: Any, file
             f"{file} holds several sets of weights. Taking {'the averaged ' if is_average else ''}"
             f'"{taken.name}", not {some(others)}. To change that, set model.weights={others[0]}.'
         )
-    unusable = [
-        key
-        for key, value in content.items()
-        if _AVERAGED.search(str(key)) and _holds_matrices(value, _MAX_DEPTH)
-    ]
+    unusable = list(_averages(content, _MAX_DEPTH))
     if unusable and not any(_AVERAGED.search(each.name) for each in whole):
         warn(
             f'{file} has "{unusable[0]}", which is not a whole state dict. Taking "{taken.name}". '
@@ -171,12 +167,26 @@ def _mention_others(taken: Candidate, whole: list[Candidate], content: Any, file
         )
 
 
-def _holds_matrices(value: Any, depth: int) -> bool:
+def _averages(content: Any, depth: int) -> Iterator[str]:
+    """The keys of what seem to be averaged weights. A lone tensor, like Adam's exp_avg, is not."""
+    for key, value in _items(content) if depth else ():
+        if _AVERAGED.search(str(key)) and _holds_matrices(value, _MAX_DEPTH):
+            yield key
+        yield from _averages(value, depth - 1)
+
+
+def _holds_matrices(content: Any, depth: int) -> bool:
     """Unlike a history of average losses."""
-    if depth and isinstance(value, dict | list):
-        items = value.values() if isinstance(value, dict) else value
-        return any(_holds_matrices(item, depth - 1) for item in items)
-    return isinstance(value, Tensor) and value.ndim > 1
+    return depth > 0 and any(
+        value.ndim > 1 if isinstance(value, Tensor) else _holds_matrices(value, depth - 1)
+        for _, value in _items(content)
+    )
+
+
+def _items(content: Any) -> Iterable[tuple[Any, Any]]:
+    if isinstance(content, dict):
+        return content.items()
+    return enumerate(content) if isinstance(content, list | tuple) else ()
 
 
 def _mention_leftovers(taken: Candidate, file: str) -> None:

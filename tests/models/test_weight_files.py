@@ -156,6 +156,16 @@ def test_tensors_that_are_passed_over_are_named():
         load({"model": network.state_dict(), "ema": shadows})
 
 
+def test_an_average_in_a_callback_or_an_optimiser_is_named_but_adams_is_not():
+    network = own_network()
+    shadows, plain = tuple(network.parameters()), {"state_dict": network.state_dict()}
+    for more in ({"callbacks": {"Mine": {"ema": shadows}}}, {"optimizers": [{"ema": shadows}]}):
+        with pytest.warns(ResultWarning, match='"ema", which is not a whole state dict'):
+            load(plain | more)
+    with warnings.catch_warnings(action="error", category=ResultWarning):
+        load(plain | {"moments": [{"exp_avg": shadows[0]}]})
+
+
 def test_a_misfit_shows_both_sides_and_the_setting():
     wide = own_network(width=6)
     with pytest.raises(InputError, match=r"6×3×3×3 in the file and 4×3×3×3 in the .*model\.args"):
