@@ -42,7 +42,7 @@ class Torchvision(Loader):
             if self._architecture.startswith("vit_"):
                 args["image_size"] = options.size or self._weights.transforms().crop_size[0]
         with loading(self.name):
-            backbone = models.get_model(self._architecture, **args, **options.args)
+            backbone = models.get_model(self._architecture, **{**args, **options.args})
         if options.pretrained and options.outputs:
             same = replace(options, args={**_implied_args(backbone), **options.args})
             return self.with_new_head(backbone, same)

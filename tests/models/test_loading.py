@@ -151,6 +151,13 @@ def test_torchvisions_weights_give_its_own_logits_and_preprocessing(monkeypatch)
     assert load_classifier("tuned.pt", model.spec.name, size=64)(pixels).equal(tuned(pixels))
 
 
+def test_torchvision_takes_its_number_of_classes_as_an_argument():
+    torch.save(torchvision.models.squeezenet1_1(num_classes=3).state_dict(), "mine.pt")
+    args = {"num_classes": 3}
+    loaded = load_classifier("mine.pt", "torchvision:squeezenet1_1", size=32, args=args)
+    assert loaded.spec.outputs == 3
+
+
 @pytest.mark.parametrize("name", ["sprintnet_8", "sprintnet_patch4_8"])
 def test_a_sprintnet_survives_freezing_and_takes_any_size(name):
     model = classifier_to_train(ModelConfig(name), "abc", 32, "full").train()
