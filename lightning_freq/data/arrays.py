@@ -147,9 +147,8 @@ def _pair_up(keys: list[str], where: Path) -> dict[str, tuple[str, str]]:
     """The names of each split's images and labels."""
     if keys == ["arr_0", "arr_1"]:
         return {_ALL: ("arr_0", "arr_1")}
-    labels = {split: key for key in keys if (split := _split_of(key, _LABELS))}
-    others = [key for key in keys if key not in labels.values()]
-    images = {split: key for key in others if (split := _split_of(key, _IMAGES))}
+    labels = _by_split(keys, _LABELS, where)
+    images = _by_split([key for key in keys if key not in labels.values()], _IMAGES, where)
     if not (pairs := {s: (key, labels[s]) for s, key in images.items() if s in labels}):
         raise InputError(
             f"{where} holds {some(keys, 20) or 'no arrays'}: expected images with their labels, "
@@ -158,6 +157,17 @@ def _pair_up(keys: list[str], where: Path) -> dict[str, tuple[str, str]]:
     if unlabelled := [key for split, key in images.items() if split not in labels]:
         warn(f"{where} has no labels for {some(unlabelled)}, which is left out.")
     return pairs
+
+
+def _by_split(keys: list[str], kind: re.Pattern[str], where: Path) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for key in keys:
+        if (split := _split_of(key, kind)) and found.setdefault(split, key) != key:
+            raise InputError(
+                f'{where} holds both "{found[split]}" and "{key}", and it is unclear which to '
+                "use. Remove or rename the other."
+            )
+    return found
 
 
 def _as_levels(images: np.ndarray, name: str) -> np.ndarray:

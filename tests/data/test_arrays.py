@@ -173,6 +173,7 @@ def test_rounding_floats_to_8_bits_is_said():
         (keras(labels=LABELS[:13]), "one label for each of 4 images"),
         (keras(labels=LABELS - 1), "whole numbers from 0"),
         ({"pictures": IMAGES}, 'holds "pictures"'),
+        ({"images": IMAGES, "labels": LABELS, "targets": 1 - LABELS}, '"labels" and "targets"'),
     ],
 )
 def test_arrays_that_cannot_be_images_with_labels_are_refused(command, arrays, message):
