@@ -63,6 +63,11 @@ def array_images(
 ) -> ImageSet:
     name = f'the array of images for "{split}" in {where}'
     levels = _as_levels(channels_last(images, name), name)
+    if levels.shape[3] in (2, 4) and config.alpha == "drop" and np.ptp(levels[..., -1]):
+        warn(
+            f"The last of the {levels.shape[3]} channels of {name} is taken as transparency, and "
+            "dropped. Only grey and RGB images are read."
+        )
     labels = class_labels(labels, len(levels), f'the array of labels for "{split}" in {where}')
     codes, classes = encode_labels(pa.array(labels).cast(pa.string()), config.first_label)
     ids = pa.array([f"{split}/{row}" for row in range(len(levels))])

@@ -156,6 +156,12 @@ def test_one_npy_file_takes_the_labels_beside_it_or_those_named(command):
     assert "of 7 classes" in command("check", "data.path=fog.npy", "data.labels=other.npy")[1]
 
 
+def test_dropping_a_fourth_channel_is_said():
+    np.savez("data.npz", **keras(IMAGES[..., [0, 1, 2, 0]]))
+    with pytest.warns(ResultWarning, match="last of the 4 channels"):
+        assert_holds("data.npz")
+
+
 def test_rounding_floats_to_8_bits_is_said():
     np.savez("data.npz", **keras((IMAGES - 0.3) / 255))
     with pytest.warns(ResultWarning, match="by up to 0.3/255"):
