@@ -1,4 +1,6 @@
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from lightning_freq.errors import check_choice, check_range
 
@@ -64,6 +66,11 @@ class DataConfig:
         check_choice("data.augmentation", self.augmentation, ("auto", "resized_crop", "pad_crop"))
         check_range("data.bit_depth", self.bit_depth, 8, 16)
         check_choice("data.alpha", self.alpha, ("drop", "white", "black", "only"))
+
+    def with_defaults(self, settings: Mapping[str, Any]) -> Self:
+        """With these settings in the place of those that were left at their default."""
+        unset = [key for key in settings if getattr(self, key) == getattr(DataConfig(), key)]
+        return replace(self, **{key: settings[key] for key in unset})
 
     @property
     def is_demo(self) -> bool:

@@ -101,8 +101,7 @@ class BandDataModule(LightningDataModule):
         given, own_band, own_fill = self._given
         self.band = Band.parse(own_band or band or "full")
         self.fill = fill if own_fill is None else own_fill
-        unset = [key for key in settings if getattr(given, key) == getattr(DataConfig(), key)]
-        config = replace(given, **{key: settings[key] for key in unset})
+        config = given.with_defaults(settings)
         size = given.size or size or self._own_size
         if (config, size) != (self.config, self.size):
             self.config, self.size = config, size

@@ -9,9 +9,7 @@ from lightning_freq.data.config import DataConfig
 from lightning_freq.data.doubts import doubt_pretraining
 from lightning_freq.data.image_set import ImageSet
 from lightning_freq.data.module import BandDataModule
-from lightning_freq.data.sources import (
-    evaluation_images,
-)
+from lightning_freq.data.sources import evaluation_images
 from lightning_freq.errors import collected_doubts
 from lightning_freq.models.classifier import ModelSpec
 from lightning_freq.models.config import ModelConfig
@@ -62,11 +60,10 @@ def training_doubts(config: Config, data: BandDataModule) -> list[str]:
 def _inherit(given: DataConfig, run: DataConfig, folder: RunFolder) -> DataConfig:
     """A run's model gets the run's crop, and its data is read as the run read it."""
     if given.path is None and given.builtin is None:
-        given = replace(given, **{key: getattr(run, key) for key in _SOURCE_FIELDS})
+        given = given.with_defaults({key: getattr(run, key) for key in _SOURCE_FIELDS})
     is_its_data = _is_same(given, run) or lies_in(folder, given.path)
     keys = [*_CROP_FIELDS, "seed", *(_SPLIT_FIELDS + _PIXEL_FIELDS if is_its_data else ())]
-    unset = [key for key in keys if getattr(given, key) == getattr(DataConfig(), key)]
-    return replace(given, **{key: getattr(run, key) for key in unset})
+    return given.with_defaults({key: getattr(run, key) for key in keys})
 
 
 def _is_same(first: DataConfig, second: DataConfig) -> bool:
