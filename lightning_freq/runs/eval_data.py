@@ -32,12 +32,15 @@ def labelled_images(config: Config, spec: ModelSpec) -> tuple[Config, ImageSet]:
     """
     folder, run = _training_run(config)
     if run is None:
+        known = {k: v for k, v in spec.reading.items() if k in _PIXEL_FIELDS + _CROP_FIELDS}
+        config = replace(config, data=config.data.with_defaults(known))
         images = unseen_by_weights(spec, evaluation_images(config.data, spec.size))
     else:
         config = replace(config, data=_inherit(config.data, run.data, folder))
         images = evaluation_images(config.data, spec.size)
         images = unseen_by(folder, run, images, is_own=_is_same(config.data, run.data))
-    if spec.outputs == len(imagenet_classes()) if run is None else run.model.pretrained:
+    has_seen_imagenet = run.model.pretrained if run else spec.outputs == len(imagenet_classes())
+    if has_seen_imagenet:
         doubt_pretraining(images)
     images = images.balanced(config.data.seed, config.eval.limit)
     if run is not None:

@@ -1,8 +1,12 @@
 """What the user or a checkpoint says of the data is followed, or the doubt is said."""
 
+from dataclasses import replace
 from pathlib import Path
 
-from lightning_freq import load_run
+import numpy as np
+
+from lightning_freq import analyze, load_classifier, load_run
+from tests.data.pictures import noise
 from tests.runs.launching import evaluation
 
 
@@ -11,3 +15,13 @@ def test_a_run_is_evaluated_on_its_own_images_with_other_labels(stripes, trained
     Path("corrected.csv").write_text("\n".join(rows))
     evaluation(trained, "data.labels=corrected.csv", "eval.bands=lp10")
     assert set(load_run("eval").labels) == {1}
+
+
+def test_a_classifier_has_its_images_read_as_in_its_training(trained):
+    levels = np.stack([noise(index) for index in range(3)])
+    np.savez("8.npz", x=levels, y=range(3))
+    np.savez("12.npz", x=levels.astype(np.uint16) << 4, y=range(3))
+    classifier = load_classifier(trained)
+    classifier.spec = replace(classifier.spec, reading={"bit_depth": 12})
+    narrow, wide = (analyze(classifier, file, "lp10").under("lp10") for file in ("8.npz", "12.npz"))
+    assert wide["confidence"].tolist() == narrow["confidence"].tolist()
