@@ -84,6 +84,21 @@ def doubt_size(images: ImageSet, size: int) -> None:
         )
 
 
+def doubt_numbered_folders(images: ImageSet) -> None:
+    """For a model that does not name its outputs. Its training may have sorted 10 before 2."""
+
+    def is_class(folder: str) -> bool:
+        inside = pc.match_substring_regex(images.ids, f"(^|/){folder}/").to_numpy(False)
+        return inside.any() and (inside == (images.labels == images.labels[inside][0])).all()
+
+    if all(map(str.isdigit, images.classes)) and is_class("2") and is_class("10"):
+        warn(
+            "A class folder's number is taken as the number of its output. If the model was "
+            "trained with torchvision's ImageFolder, which sorts 10 before 2, give that order as "
+            "data.class_map=FILE."
+        )
+
+
 def doubt_pretraining(images: ImageSet) -> None:
     """For a model that was trained on ImageNet: warn if it has seen these images."""
     named = pc.sum(pc.match_substring_regex(images.ids, _IMAGENET_TRAINING_NAME)).as_py()

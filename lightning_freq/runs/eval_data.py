@@ -6,7 +6,7 @@ from pathlib import Path
 from lightning_freq.config import Config
 from lightning_freq.data.classes import imagenet_classes, match_to_head
 from lightning_freq.data.config import DataConfig
-from lightning_freq.data.doubts import doubt_pretraining
+from lightning_freq.data.doubts import doubt_numbered_folders, doubt_pretraining
 from lightning_freq.data.image_set import ImageSet
 from lightning_freq.data.module import BandDataModule
 from lightning_freq.data.sources import evaluation_images
@@ -42,6 +42,8 @@ def labelled_images(config: Config, spec: ModelSpec) -> tuple[Config, ImageSet]:
     has_seen_imagenet = run.model.pretrained if run else spec.outputs == len(imagenet_classes())
     if has_seen_imagenet:
         doubt_pretraining(images)
+    if spec.classes is None and config.data.class_map is None:
+        doubt_numbered_folders(images)
     images = images.balanced(config.data.seed, config.eval.limit)
     if run is not None:
         doubt_overlap(folder, images)

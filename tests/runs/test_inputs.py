@@ -1,12 +1,15 @@
 """What the user or a checkpoint says of the data is followed, or the doubt is said."""
 
+import warnings
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from lightning_freq import analyze, load_classifier, load_run
-from tests.data.pictures import noise
+from tests import tiny
+from tests.data.pictures import fill, noise
 from tests.runs.launching import evaluation
 
 
@@ -25,3 +28,14 @@ def test_a_classifier_has_its_images_read_as_in_its_training(trained):
     classifier.spec = replace(classifier.spec, reading={"bit_depth": 12})
     narrow, wide = (analyze(classifier, file, "lp10").under("lp10") for file in ("8.npz", "12.npz"))
     assert wide["confidence"].tolist() == narrow["confidence"].tolist()
+
+
+def doubts_of(model, data):
+    with warnings.catch_warnings(action="ignore"):
+        return " ".join(analyze(model, data, "full", gradient_limit=0).info.warnings)
+
+
+@pytest.mark.parametrize(("digits", "is_doubted"), [(1, True), (2, False)])
+def test_numbered_folders_that_torchvision_sorts_otherwise_are_doubted(digits, is_doubted):
+    fill(*(f"{number:0{digits}}" for number in range(11)), count=1)
+    assert ("10 before 2" in doubts_of(tiny.network(classes=11), "data")) == is_doubted
