@@ -14,7 +14,7 @@ from lightning_freq.data.classes import match_to_head
 from lightning_freq.data.loader_images import Reader
 from lightning_freq.data.pixel_arrays import class_labels, white_level
 from lightning_freq.data.user_batches import as_tensor, collate_samples
-from lightning_freq.errors import InputError
+from lightning_freq.errors import InputError, warn
 
 
 @dataclass(frozen=True)
@@ -68,15 +68,21 @@ def head_outputs(dataset: Any, head: Sequence[str] | None) -> list[int] | None:
 
     An ImageFolder numbers the folders that it finds, which may be a few of the model's classes.
     """
-    is_untouched = (
-        isinstance(dataset, DatasetFolder)
-        and dataset.target_transform is None
-        and dataset.class_to_idx == {name: label for label, name in enumerate(dataset.classes)}
-        and max(label for _, label in dataset.samples) < len(dataset.classes)
-    )
-    if head and is_untouched:
+    classes = getattr(dataset, "classes", ())
+    if not head or not len(classes) or getattr(dataset, "target_transform", None):
+        return None
+    if isinstance(dataset, DatasetFolder):
+        is_untouched = dataset.class_to_idx == {name: label for label, name in enumerate(classes)}
+        if not is_untouched or max(label for _, label in dataset.samples) >= len(classes):
+            return None
         with suppress(InputError):
-            return match_to_head(dataset.classes, head, len(head))
+            return match_to_head(classes, head, len(head))
+    if len(classes) != len(head):
+        warn(
+            f"The data set's {len(classes):,} classes could not be matched by name to the model's "
+            f"{len(head):,} outputs, so each label is taken as the number of an output. If it is "
+            "not, give the data set a target_transform."
+        )
     return None
 
 

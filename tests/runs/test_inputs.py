@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from torchvision.datasets import ImageFolder
 
 from lightning_freq import analyze, load_classifier, load_run
 from tests import tiny
@@ -39,3 +40,10 @@ def doubts_of(model, data):
 def test_numbered_folders_that_torchvision_sorts_otherwise_are_doubted(digits, is_doubted):
     fill(*(f"{number:0{digits}}" for number in range(11)), count=1)
     assert ("10 before 2" in doubts_of(tiny.network(classes=11), "data")) == is_doubted
+
+
+def test_a_few_classes_that_cannot_be_matched_to_the_outputs_are_doubted(trained):
+    fill("down", "sloping")
+    assert "could not be matched" in doubts_of(load_classifier(trained), ImageFolder("data"))
+    mapped = ImageFolder("data", target_transform=lambda label: label + 1)
+    assert "could not be matched" not in doubts_of(load_classifier(trained), mapped)
