@@ -13,7 +13,7 @@ from lightning_freq.data.classes import as_wordnet_ids, imagenet_classes
 from lightning_freq.data.crops import RECIPE_CROP_PCT, CenterCrop
 from lightning_freq.data.module import DEFAULT_SIZE
 from lightning_freq.data.sources import native_size
-from lightning_freq.errors import InputError
+from lightning_freq.errors import InputError, warn
 from lightning_freq.models.classifier import Classifier, ModelSpec, check_runs_at
 from lightning_freq.models.freezing import copy_of, frozen_copy
 from lightning_freq.models.loading import load_configured
@@ -61,6 +61,11 @@ def _data_size(config: Config) -> int:
 
 def _describe(module: nn.Module, config: Config) -> ModelSpec:
     """A bare module normalises for itself, so the mean only serves as the filter's fill."""
+    if config.model.std:
+        warn(
+            "A module that is given in memory gets pixels in [0, 1], so model.mean and model.std "
+            "do not normalise them. Put that in the module, or use analyze(…, mean=…, std=…)."
+        )
     size = _data_size(config)
     with evaluating(module):
         outputs = check_model(module, _probe(module, size))

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from torchvision.datasets import ImageFolder
 
-from lightning_freq import analyze, load_classifier, load_run
+from lightning_freq import ResultWarning, analyze, evaluate, load_classifier, load_config, load_run
 from tests import tiny
 from tests.data.pictures import fill, noise
 from tests.runs.launching import evaluation
@@ -47,3 +47,9 @@ def test_a_few_classes_that_cannot_be_matched_to_the_outputs_are_doubted(trained
     assert "could not be matched" in doubts_of(load_classifier(trained), ImageFolder("data"))
     mapped = ImageFolder("data", target_transform=lambda label: label + 1)
     assert "could not be matched" not in doubts_of(load_classifier(trained), mapped)
+
+
+def test_a_normalisation_that_a_bare_module_will_not_get_is_said(stripes):
+    settings = f"data.path={stripes}", "eval.bands=full", "eval.gradient_limit=0", "model.std=0.2"
+    with pytest.warns(ResultWarning, match="do not normalise"):
+        evaluate(load_config(*settings), tiny.network(classes=3))
