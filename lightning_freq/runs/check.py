@@ -18,6 +18,7 @@ from lightning_freq.data.module import DEFAULT_SIZE
 from lightning_freq.data.small_images import evaluation_crop
 from lightning_freq.data.sources import align_classes, native_size, open_source
 from lightning_freq.errors import InputError, some, warn
+from lightning_freq.models.user_code import UserCode
 from lightning_freq.reporting.terminal import Progress
 from lightning_freq.runs.eval_data import labelled_images
 from lightning_freq.runs.eval_model import prepare_model
@@ -38,7 +39,9 @@ class _Scan(NamedTuple):
 def check(config: Config) -> bool:
     """Print counts and faults. Returns whether a run could use the data as it is."""
     size, spec = config.data.size or native_size(config.data) or DEFAULT_SIZE, None
-    if config.model.checkpoint or "." in (config.model.name or ""):
+    name = config.model.name or ""
+    # A dot gives the tag of published weights, except in the name of a user's file.
+    if config.model.checkpoint or ("." in name and not UserCode.takes(name)):
         _, spec, _ = prepare_model(config, torch.device("cpu"))
         size = spec.size
     bands = parse_bands([config.band or "full", *(config.eval.bands or ())])

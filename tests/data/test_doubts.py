@@ -13,6 +13,7 @@ from torch import nn
 from lightning_freq import evaluate, load_config
 from tests import tiny
 from tests.data.pictures import fill, noise, save, validation
+from tests.models.networks import own_file
 
 FILES = [f"data/{split}/{name}/0" for split in ("train", "val") for name in "01"]
 FAINT = "next to no contrast"
@@ -102,6 +103,11 @@ def test_imagenets_training_images_are_known_by_their_names(command):
     assert "pretrained" not in command("check", "data.path=data")[1]
     save("data/n01440764/n01440764_9981.JPEG")
     assert "1 of these 5 images are, as in Imagenette" in warnings_of_an_imagenet_model("data")
+
+
+def test_a_network_that_is_yet_to_be_trained_is_no_fault_of_the_data(command):
+    fill("cat", "dog")
+    assert command("check", "data.path=data", f"model.name={own_file()}:Net")[0] == 0
 
 
 @pytest.mark.slow
