@@ -104,7 +104,3 @@ class PadCrop:
 def circular_shift(image: Image.Image, generator: np.random.Generator) -> Tensor:
     """The demo's augmentation, which changes phases and moves no frequency."""
     return _tensor(image).roll(generator.integers(image.size[::-1]).tolist(), dims=(1, 2))
-
-
-def whole_image(image: Image.Image, _generator: object = None) -> Tensor:
-    return _tensor(image)

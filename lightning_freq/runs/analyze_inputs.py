@@ -1,6 +1,5 @@
 """The model and the images that `analyze` was given, made to fit each other."""
 
-import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -12,18 +11,16 @@ from torchvision.transforms.functional import rgb_to_grayscale
 
 from lightning_freq.config import Config
 from lightning_freq.data.classes import imagenet_classes, readable
-from lightning_freq.data.crops import RECIPE_CROP_PCT
 from lightning_freq.data.loader_images import Reader
 from lightning_freq.data.loading import CroppedImages, Loaded, default_workers, make_loader
-from lightning_freq.data.module import DEFAULT_SIZE
 from lightning_freq.data.small_images import evaluation_crop
-from lightning_freq.data.sources import data_name, native_size
+from lightning_freq.data.sources import data_name
 from lightning_freq.data.user_data import dataset_of, head_outputs, reader_of
 from lightning_freq.errors import InputError, warn
 from lightning_freq.models.classifier import Classifier, ModelSpec
+from lightning_freq.models.freezing import copy_of
 from lightning_freq.runs.eval_data import labelled_images
-from lightning_freq.runs.eval_model import crop_for, prepare_model
-from lightning_freq.spectral import IMAGENET_MEAN
+from lightning_freq.runs.eval_model import bare_spec, crop_for, data_size, prepare_model
 from lightning_freq.training.measurement import UserImages
 from lightning_freq.training.module import BandModule
 from lightning_freq.training.pixel_model import Normalisation, PixelModel
@@ -63,7 +60,7 @@ class Subject:
             return cls(PixelModel(frozen), device, spec.name, used, spec)
         if normalisation is None:
             _doubt_missing_normalisation(model)
-        placed = model if device == torch.device(own) else copy.deepcopy(model).to(device)
+        placed = model if device == torch.device(own) else copy_of(model).to(device)
         return cls(PixelModel(placed, normalisation), device, type(model).__name__, normalisation)
 
     def outputs(self, pixels: Tensor) -> int:
@@ -95,23 +92,14 @@ def stored_images(subject: Subject, config: Config) -> Material:
     """A folder or a file, read and cropped as `eval` does it."""
     spec, is_grey = subject.spec, False
     if spec is None:
-        size = config.data.size or native_size(config.data) or DEFAULT_SIZE
+        size = data_size(config)
         probe = torch.full((2, 3, size, size), 0.5)
         is_grey = not subject.takes(probe) and subject.takes(probe[:, :1])
         try:
             outputs = subject.outputs(probe[:, :1] if is_grey else probe)
         except InputError as error:
             raise InputError(f"{error} If it needs another size of image, give size=.") from error
-        spec = ModelSpec(
-            name=subject.name,
-            outputs=outputs,
-            classes=subject.head(outputs),
-            size=size,
-            mean=IMAGENET_MEAN,
-            std=(1.0, 1.0, 1.0),
-            crop_pct=RECIPE_CROP_PCT,
-            interpolation="bilinear",
-        )
+        spec = bare_spec(subject.name, outputs, size)
     config, found = labelled_images(config, spec)
     data = config.data
     dataset = (_GreyImages if is_grey else CroppedImages)(

@@ -16,12 +16,12 @@ from lightning_freq.data.duplicates import UNREAD, duplicates, pixel_digest
 from lightning_freq.data.image_set import ImageSet
 from lightning_freq.data.module import DEFAULT_SIZE
 from lightning_freq.data.small_images import evaluation_crop
-from lightning_freq.data.sources import align_classes, native_size, open_source
+from lightning_freq.data.sources import align_classes, open_source
 from lightning_freq.errors import InputError, some, warn
 from lightning_freq.models.user_code import UserCode
 from lightning_freq.reporting.terminal import Progress
 from lightning_freq.runs.eval_data import labelled_images
-from lightning_freq.runs.eval_model import prepare_model
+from lightning_freq.runs.eval_model import data_size, prepare_model
 from lightning_freq.spectral import Band, parse_bands
 
 _DUPLICATES_SHOWN = 50
@@ -38,7 +38,7 @@ class _Scan(NamedTuple):
 
 def check(config: Config) -> bool:
     """Print counts and faults. Returns whether a run could use the data as it is."""
-    size, spec = config.data.size or native_size(config.data) or DEFAULT_SIZE, None
+    size, spec = data_size(config), None
     name = config.model.name or ""
     # A dot gives the tag of published weights, except in the name of a user's file.
     if config.model.checkpoint or ("." in name and not UserCode.takes(name)):

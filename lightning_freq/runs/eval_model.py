@@ -26,7 +26,7 @@ def prepare_model(
     """The model on the device, its spec under these settings, and its weights' fingerprint."""
     model = given
     if model is None:
-        model = load_configured(config.model, config.data.size, lambda: _data_size(config))
+        model = load_configured(config.model, config.data.size, lambda: data_size(config))
     spec = model.spec if isinstance(model, Classifier) else _describe(model, config)
     if config.band not in (None, spec.band) and spec.band != "full":
         raise InputError(
@@ -53,24 +53,16 @@ def crop_for(spec: ModelSpec) -> CenterCrop:
     return CenterCrop(spec.size, spec.crop_pct, spec.interpolation, spec.squash)
 
 
-def _data_size(config: Config) -> int:
+def data_size(config: Config) -> int:
     """The size for a model that has none of its own."""
     has_data = config.data.path or config.data.builtin
     return config.data.size or (has_data and native_size(config.data)) or DEFAULT_SIZE
 
 
-def _describe(module: nn.Module, config: Config) -> ModelSpec:
+def bare_spec(name: str, outputs: int, size: int) -> ModelSpec:
     """A bare module normalises for itself, so the mean only serves as the filter's fill."""
-    if config.model.std:
-        warn(
-            "A module that is given in memory gets pixels in [0, 1], so model.mean and model.std "
-            "do not normalise them. Put that in the module, or use analyze(…, mean=…, std=…)."
-        )
-    size = _data_size(config)
-    with evaluating(module):
-        outputs = check_model(module, _probe(module, size))
     return ModelSpec(
-        name=config.model.name or type(module).__name__,
+        name=name,
         outputs=outputs,
         classes=imagenet_classes() if outputs == len(imagenet_classes()) else None,
         size=size,
@@ -79,6 +71,18 @@ def _describe(module: nn.Module, config: Config) -> ModelSpec:
         crop_pct=RECIPE_CROP_PCT,
         interpolation="bilinear",
     )
+
+
+def _describe(module: nn.Module, config: Config) -> ModelSpec:
+    if config.model.std:
+        warn(
+            "A module that is given in memory gets pixels in [0, 1], so model.mean and model.std "
+            "do not normalise them. Put that in the module, or use analyze(…, mean=…, std=…)."
+        )
+    size = data_size(config)
+    with evaluating(module):
+        outputs = check_model(module, _probe(module, size))
+    return bare_spec(config.model.name or type(module).__name__, outputs, size)
 
 
 def _probe(module: nn.Module, size: int) -> Tensor:
