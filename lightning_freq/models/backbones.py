@@ -9,10 +9,11 @@ import timm
 import torch
 from timm.data import ImageNetInfo, infer_imagenet_subset, resolve_model_data_config
 from timm.models import efficientnet
-from torch import Tensor, nn
+from torch import nn
 
 from lightning_freq.errors import InputError, nearest, warn
 from lightning_freq.models.classifier import ModelSpec
+from lightning_freq.models.lean_layers import use_lean_layers
 from lightning_freq.models.loader import Loader, Options, loading, other_shapes
 
 _MOBILENET = re.compile(r"mobilenetv1_(?!000)([0-3]\d\d)")
@@ -82,13 +83,7 @@ def create_backbone(
         backbone = efficientnet._gen_mobilenet_v1("mobilenetv1_100", int(width[1]) / 100, **options)
     else:
         backbone = _create_timm(name, pretrained, size, options)
-    for layer in backbone.modules():
-        if type(layer) is nn.Conv2d and layer.groups > 1 and max(layer.stride) > 1:
-            layer.__class__ = _StridedDepthwise
-        if type(layer) is nn.ReLU6 and layer.inplace:
-            layer.__class__ = _LeanReLU6
-        if isinstance(layer, nn.ReLU6):
-            layer.inplace = False  # In place, it copies its input for the backward pass.
+    use_lean_layers(backbone)
     return backbone
 
 
@@ -150,40 +145,3 @@ def _check_name(name: str, pretrained: bool) -> None:
     tagged = timm.list_pretrained(f"{architecture}.*")
     if (tag and name not in tagged) or (pretrained and not tagged):
         raise InputError(f'timm has no pretrained weights called "{name}".{nearest(name, tagged)}')
-
-
-class _LeanReLU6(nn.ReLU6):
-    """In training it stores only its output, which the next convolution stores anyway.
-
-    Torch's stores its input too, which is a third of MobileNet's activations.
-    """
-
-    def forward(self, input: Tensor) -> Tensor:
-        if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only a lone test.)
-            if self.training and not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
-                return _ClampInPlace.apply(input)
-        return nn.functional.relu6(input)
-
-
-class _ClampInPlace(torch.autograd.Function):
-    """The output lies strictly between 0 and 6 exactly where the input does."""
-
-    @staticmethod
-    def forward(ctx: Any, input: Tensor) -> Tensor:
-        ctx.mark_dirty(input)
-        ctx.save_for_backward(nn.functional.relu6(input, inplace=True))
-        return input
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> Tensor:
-        return torch.ops.aten.hardtanh_backward(gradients[0], ctx.saved_tensors[0], 0, 6)
-
-
-class _StridedDepthwise(nn.Conv2d):
-    """Runs in fp32 on a CPU, where oneDNN's bf16 input gradient is 10 to 100 times slower."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        if not (input.is_cpu and torch.is_autocast_enabled("cpu")):
-            return super().forward(input)
-        with torch.autocast("cpu", enabled=False):
-            return super().forward(input.float()).to(input.dtype)
