@@ -21,6 +21,8 @@ status=$?
 
 # 143: the run saved and stopped. 138: SIGUSR1 came while it was still starting.
 if ! $cancelled && [[ $status == 143 || $status == 138 ]]; then
-    scontrol requeue "$SLURM_JOB_ID"
+    # The last task of an array has the id of the whole array.
+    task=${SLURM_ARRAY_TASK_ID:+${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID}
+    scontrol requeue "${task:-$SLURM_JOB_ID}"
 fi
 exit $status

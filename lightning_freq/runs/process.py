@@ -19,7 +19,11 @@ def process_settings(*, on_cpu: bool, deterministic: bool) -> Iterator[None]:
             undo.callback(_set_variable, name, os.environ.get(name))
         undo.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
         undo.callback(torch.set_num_threads, torch.get_num_threads())
-        undo.callback(torch.set_deterministic_debug_mode, torch.get_deterministic_debug_mode())
+        undo.callback(
+            torch.use_deterministic_algorithms,
+            torch.are_deterministic_algorithms_enabled(),
+            warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
+        )
         if deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             torch.backends.cudnn.benchmark = False

@@ -1,12 +1,15 @@
 import ctypes
 import os
+import subprocess
 import warnings
 from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
+from torch._inductor import config as inductor
 
-from lightning_freq import InputError, evaluate, load_config, network, train
+from lightning_freq import InputError, evaluate, load_config, network, ranks, train
 from lightning_freq.runs import gpus
 from tests import tiny
 
@@ -96,6 +99,32 @@ def test_the_interface_is_set_only_while_a_group_is_made_and_never_over_the_user
         assert os.environ["GLOO_SOCKET_IFNAME"] == "mine"
 
 
+def test_gloo_itself_looks_for_the_interface_that_nccl_was_given(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        monkeypatch.delenv("GLOO_SOCKET_IFNAME")
+        monkeypatch.setenv("NCCL_SOCKET_IFNAME", "absent")
+        monkeypatch.setattr(network, "interfaces", lambda: ["lo", "absent0"])
+        with pytest.raises(RuntimeError, match="absent0"):
+            ranks.gather(1)
+    finally:
+        dist.destroy_process_group()
+
+
+@pytest.mark.parametrize(
+    ("array", "job"), [({}, "7"), ({"SLURM_ARRAY_JOB_ID": "7", "SLURM_ARRAY_TASK_ID": "3"}, "7_3")]
+)
+def test_the_sbatch_script_requeues_its_own_task_and_not_a_whole_array(array, job):
+    for name, line in (("srun", "exit 143"), ("scontrol", 'echo "$@"')):
+        Path(name).write_text(f"#!/bin/sh\n{line}")
+        Path(name).chmod(0o755)
+    variables = {"PATH": str(Path.cwd()), "SLURM_JOB_ID": "7", **array}
+    script = ["/bin/bash", tiny.CHECKOUT / "conf/train.sbatch"]
+    done = subprocess.run(script, env=variables, capture_output=True, text=True)
+    assert done.stdout == f"requeue {job}\n"
+
+
 def maps_large_blocks():
     """Whether glibc gives a large tensor pages of its own, which it returns when that is freed."""
 
@@ -114,6 +143,7 @@ def process_state():
     return (
         dict(os.environ),
         torch.are_deterministic_algorithms_enabled(),
+        inductor.deterministic,
         torch.backends.cudnn.benchmark,
         torch.backends.cudnn.allow_tf32,
         torch.get_rng_state().tolist(),

@@ -90,6 +90,7 @@ def test_a_callback_whose_state_could_not_be_read_back_is_refused(stripes):
 def test_a_run_is_resumed_with_compiling_on_or_off(stripes):
     plain = ("model.name=test_resnet", "train.optimizer=sgd", "train.adversarial.method=fpgd")
     train(config(stripes, *plain, out="eager"))
+    torch._dynamo.utils.counters.clear()
     with pytest.raises(Interrupted):
         train(config(stripes, *plain, "trainer.compile=true"), callbacks=StopAt(4))
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"]
