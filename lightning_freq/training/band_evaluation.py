@@ -18,6 +18,7 @@ from lightning_freq.errors import collected_doubts, warn
 from lightning_freq.evaluation.conditions import training_conditions
 from lightning_freq.evaluation.config import AttackConfig, EvalConfig
 from lightning_freq.evaluation.evaluator import Evaluator
+from lightning_freq.measuring import exact_kernels
 from lightning_freq.models.freezing import frozen_copy
 from lightning_freq.reporting import pictures
 from lightning_freq.reporting.metrics import named_metrics
@@ -189,6 +190,7 @@ class BandEvaluation(Callback):
             # Compiled code would be compiled again for each size of batch, and for gradients.
             torch.compiler.set_stance("force_eager"),
             torch.inference_mode(False),
+            exact_kernels(),
         ):
             yield
 

@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_freq import FPGD, BandEvaluation, BandFilter
+from lightning_freq import FPGD, BandEvaluation, BandFilter, BandModule
 from lightning_freq.training.config import TrainConfig
 from lightning_freq.training.recipe import make_optimizer, peak_rate, rate_factor
 from tests import tiny
@@ -95,3 +95,15 @@ def test_the_default_recipe_is_the_papers():
     decayed, others = make_optimizer(model, config, 0.2).param_groups
     assert (len(decayed["params"]), decayed["weight_decay"], decayed["momentum"]) == (1, 1e-4, 0.9)
     assert (len(others["params"]), others["weight_decay"]) == (3, 0)
+
+
+@pytest.mark.parametrize("make", [Own, lambda: BandModule(tiny.network().train(), "lp6")])
+def test_training_keeps_tf32_and_every_pass_of_the_callback_is_without_it(make):
+    module, seen = make(), set()
+    (convolution,) = (layer for layer in module.modules() if isinstance(layer, nn.Conv2d))
+    convolution.register_forward_hook(
+        lambda layer, *_: seen.add((layer.training, torch.backends.cudnn.allow_tf32))
+    )
+    trainer = Trainer(max_epochs=1, callbacks=[callback(loader=loader())], **QUIET)
+    trainer.fit(module, loader())
+    assert seen == {(True, True), (False, False)}
