@@ -40,6 +40,7 @@ class Means(nn.ModuleDict):
             self._mean(name).mean_value.fill_(total)
             self._mean(name).weight.fill_(count)
 
+    @torch.inference_mode(False)  # Or a later fit could not add to the sums that this makes.
     def take(self, prefix: str) -> dict[str, Tensor]:
         """The means since they were last taken, if there has been an update."""
         totals = self.totals()

@@ -28,6 +28,7 @@ from lightning_freq.training.config import recipe_from, recipe_of
 from lightning_freq.training.means import Means, without_padding
 from lightning_freq.training.network import Network
 from lightning_freq.training.recipe import make_optimizer, peak_rate, rate_factor
+from lightning_freq.training.validation.data import loop_loader
 from lightning_freq.training.weight_names import store_backbone_keys
 
 
@@ -159,13 +160,13 @@ class BandModule(LightningModule):
         self._log_training()
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
-        self._measure(batch, batch_idx, self.trainer.val_dataloaders)
+        self._measure(batch, batch_idx)
 
     def on_validation_epoch_end(self) -> None:
         self.log_dict(self.held_out_means.take("val/"))
 
     def test_step(self, batch: Any, batch_idx: int) -> None:
-        self._measure(batch, batch_idx, self.trainer.test_dataloaders)
+        self._measure(batch, batch_idx)
 
     def on_test_epoch_end(self) -> None:
         self.log_dict(self.held_out_means.take("test/"))
@@ -195,7 +196,8 @@ class BandModule(LightningModule):
             if isinstance(data := getattr(self.trainer, "datamodule", None), BandDataModule):
                 self.agree_with(data, training=False)
 
-    def _measure(self, batch: Any, batch_idx: int, loader: Any) -> None:
+    def _measure(self, batch: Any, batch_idx: int) -> None:
+        loader, _ = loop_loader(self.trainer, None)
         logits, labels = self.predict_step(batch), self._labels(batch)
         logits, labels = (without_padding(rows, batch_idx, loader) for rows in (logits, labels))
         valid = ~logits.isnan().any(1)

@@ -8,7 +8,7 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import CSVLogger
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from lightning_freq import (
     BandDataModule,
@@ -151,3 +151,25 @@ def test_layers_stay_frozen_when_the_head_is_fitted_to_the_data(stripes):
     Trainer(max_steps=2, **tiny.QUIET).fit(module, BandDataModule(stripes, batch_size=8))
     assert module.classifier.spec.outputs == 3
     assert torch.equal(next(module.parameters()), before)
+
+
+@pytest.mark.parametrize("wrap", [lambda loader: loader, lambda loader: [loader]])
+def test_the_repeat_that_is_dropped_is_that_of_the_loader_in_use(wrap):
+    def second_share(count):
+        images = TensorDataset(torch.rand(count, 3, 2, 2), (torch.arange(count) < 4).long())
+        return DataLoader(images, 2, sampler=DistributedSampler(images, 2, 1, shuffle=False))
+
+    network = nn.Sequential(nn.Flatten(), nn.Linear(12, 2))
+    network[1].bias.data = torch.tensor([0.0, 100.0])
+    module, trainer = BandModule(network, lr=1e-9), Trainer(max_epochs=1, **tiny.QUIET)
+    trainer.fit(module, second_share(4), second_share(4))
+    # Images 1, 3, 5, 7 and 9, of which two are right, and the repeat of image 0.
+    assert trainer.validate(module, wrap(second_share(11)))[0]["val/top1"] == pytest.approx(2 / 5)
+
+
+def test_a_module_that_was_validated_can_then_be_fitted():
+    module, trainer = BandModule(tiny.network().train()), Trainer(max_epochs=1, **tiny.QUIET)
+    loader = DataLoader(TensorDataset(*tiny.labelled(tiny.network())), 4)
+    before = trainer.validate(module, loader)[0]["val/loss"]
+    trainer.fit(module, loader, loader)
+    assert trainer.callback_metrics["val/loss"] < before

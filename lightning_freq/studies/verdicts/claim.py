@@ -72,7 +72,7 @@ class Claim:
             weakest = min(tested, key=lambda one: one.evidence.effect.excess)
             row = weakest.evidence
             yield (
-                f'{"Its weakest comparison" if judgements[1:] else "Its comparison"} is '
+                f"{'Its weakest comparison' if judgements[1:] else 'Its comparison'} is "
                 f'"{row.comparison}" for {row.subject}: {row.effect.value:.1%}, where the claim '
                 f"takes {row.threshold:.1%}. {weakest.reason}"
             ).strip()
