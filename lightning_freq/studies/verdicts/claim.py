@@ -73,8 +73,8 @@ class Claim:
             row = weakest.evidence
             yield (
                 f"{'Its weakest comparison' if judgements[1:] else 'Its comparison'} is "
-                f'"{row.comparison}" for {row.subject}: {row.effect.value:.1%}, where the claim '
-                f"takes {row.threshold:.1%}. {weakest.reason}"
+                f'"{row.comparison}" for {row.subject}: {100 * row.effect.value:.1f} points, '
+                f"where the claim takes {100 * row.threshold:.3g}. {weakest.reason}"
             ).strip()
         elif verdict == CANNOT_TELL:
             reasons = list(dict.fromkeys(one.reason for one in deciding))
