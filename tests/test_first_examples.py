@@ -10,7 +10,7 @@ from PIL import Image
 
 from lightning_freq import load_classifier, load_config, train
 from lightning_freq.data.classes import imagenet_classes
-from tests import forked
+from tests import forked, tiny
 from tests.test_docs import DOCS, blocks
 
 # The first holds no example, the second hours of runs, and the third has test_benchmarks.py.
@@ -57,6 +57,14 @@ def short_for(command):
     return [*SHORT, *["data.size=96"] * ("data.path" in command or "yaml" in command)]
 
 
+def outcome_of(words):
+    """Lightning starts further processes by repeating the program, which a fork cannot offer."""
+    if any(word.startswith("trainer.devices=") for word in words):
+        done = tiny.run(*words)
+        return done.returncode, done.stdout + done.stderr
+    return forked.run("lightning_freq.cli", words, Path("log")), Path("log").read_text()
+
+
 @pytest.mark.slow
 @pytest.mark.usefixtures("users_files")
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
@@ -72,8 +80,7 @@ def test_the_first_commands_of_a_page_do_what_it_says(page, request):
         words, refusal = shlex.split(command, comments=True)[1:], command.partition("# stops: ")[2]
         first = next((i for i, word in enumerate(words) if "=" in word), len(words))
         words[first:first] = short_for(command)
-        status = forked.run("lightning_freq.cli", words, Path("log"))
-        said = Path("log").read_text()
+        status, said = outcome_of(words)
         assert (status, refusal in said) == (2 if refusal else 0, True), said
         if not refusal and words[0] != "check":
             assert Path(said.rpartition("Report: ")[2].splitlines()[0]).is_file(), said

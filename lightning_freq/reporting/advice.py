@@ -62,7 +62,7 @@ def next_step(run: Result) -> Iterator[Finding]:
     elif run.info.band != "full":
         text = (
             "Next, train with band=full and set the two runs side by side with "
-            "`lightning-freq compare`, to see what the other frequencies add."
+            '"lightning-freq compare", to see what the other frequencies add.'
         )
     elif len(run.clean) > 1:
         text = (

@@ -83,10 +83,11 @@ def comparison_figures(runs: Sequence[Result], table: pd.DataFrame) -> Iterator[
         charts.ranking(own, "run"),
     )
     if len(table):
+        second = f', and the second is "{runs[1].name}"' if len(runs) == 2 else ""
         yield Figure(
             "comparison",
             f"Each run against {runs[0].name}",
-            f"The first run is always {runs[0].name}. Differences are in points, paired on the "
+            f'The first run is "{runs[0].name}"{second}. Differences are in points, paired on the '
             "images that both runs saw. Two bands in a row mean that each model sees its own. p is "
             "from McNemar's test, or covers seeds too where there are several. Holm's p allows "
             "for the number of rows: trust a difference where it is under 0.05.",
