@@ -35,7 +35,7 @@ def sweep(setup: Setup) -> Iterator[Race]:
         _TUNING: partial(_one_pass, True, BATCH),
     }
     if not setup.on_gpu:
-        ways["chunking"] = partial(_one_pass, True, CHUNK)
+        ways["chunking"] = partial(_one_pass, True, 2 * CHUNK)
     ways[OURS] = _ours
     contenders = {name: partial(_sweeping, way) for name, way in ways.items()}
     work = f"ResNet-18 through {len(BANDS)} bands, from {_count(setup)} JPEG files"
@@ -43,7 +43,7 @@ def sweep(setup: Setup) -> Iterator[Race]:
 
 
 def _count(setup: Setup) -> int:
-    return setup.amount(cpu=12, gpu=8 * BATCH)
+    return setup.amount(cpu=32, gpu=8 * BATCH)
 
 
 def _agree(ours: np.ndarray, theirs: np.ndarray) -> bool:

@@ -61,7 +61,9 @@ def input_type(model: nn.Module) -> torch.dtype | None:
 @torch.no_grad()
 def predict(model: nn.Module, images: Tensor) -> Tensor:
     """N×classes logits in fp32."""
-    return torch.cat([logits_of(model, part).float() for part in images.split(chunk_size(images))])
+    # No activations are kept for a backward pass, so more images fit.
+    parts = images.split(2 * chunk_size(images))
+    return torch.cat([logits_of(model, part).float() for part in parts])
 
 
 def input_gradient(loss: Tensor, x: Tensor) -> Tensor:
