@@ -114,7 +114,7 @@ def _needed_bands(run: Result) -> Iterator[Finding]:
         text = f"The model needs these frequencies, counted in cycles per image: without {text}."
         yield Finding(text, "bands", "needs")
     elif len(falls):
-        worst = falls.sort_values("change").iloc[0]
+        worst = others.sort_values("change").iloc[0]
         yield Finding(
             f"It does worse through {len(falls)} of the {len(others)} other bands than through "
             f"{run.info.band}. The largest fall is through {worst['band']}, {_fall(worst)}.",
@@ -152,7 +152,10 @@ def _attack_findings(run: Result) -> Iterator[Finding]:
     falls = _falls(rows)
     if not len(falls):
         return
-    worst = falls.sort_values(["norm", "eps", "change"], kind="stable").iloc[0]
+    # Seeds may agree on a small fall and vary on a large one, which must not go unnamed.
+    budget = falls[["norm", "eps"]].sort_values(["norm", "eps"]).iloc[0]
+    at_budget = rows[(rows[["norm", "eps"]] == budget).all(axis=1)]
+    worst = at_budget.sort_values("change", kind="stable").iloc[0]
     is_joined = worst["attack"] == WORST_CASE
     name = "the worst case of its attacks" if is_joined else f"the {worst['attack']} attack"
     place = "all frequencies" if worst["attack_band"] == "full" else worst["attack_band"]

@@ -105,6 +105,16 @@ def test_runs_differ_only_if_the_gap_is_beyond_both_images_and_seeds():
     assert "no run can be told from a" in compared(190, 95, 165)
 
 
+def test_the_largest_fall_is_named_also_where_seeds_agree_only_on_a_smaller_one():
+    def seed(varying):
+        bands = rows(first(180), "lp8"), rows(first(140), "lp6"), rows(first(varying), "lp4")
+        return run(*bands, attack(140, "lp6", "lp8"), attack(varying, "lp4", "lp8"), band="lp8")
+
+    text = " ".join(pooled({0: seed(10), 1: seed(70)}, "a").findings())
+    assert "largest fall is through lp4, from 90.0% to 20.0%" in text
+    assert "breaks under the fpgd attack in lp4" in text
+
+
 def test_every_finding_links_to_a_figure_of_the_page():
     parts = rows(first(180)), rows(first(60), "lp4"), attack(50, "lp4"), attack(9, "hp4")
     page = result_page(run(*parts))
