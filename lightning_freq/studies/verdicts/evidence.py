@@ -101,7 +101,7 @@ def _judged(evidence: Evidence, p_value: float, strictest_alpha: float) -> Judge
 def _what_would_tell(evidence: Evidence, alpha: float) -> str:
     effect = evidence.effect
     if (enough := effect.enough(alpha)) is None:
-        return "It lies too near the threshold for any feasible number of images or seeds."
+        return "It is too near the threshold, or too variable, for more images or seeds to tell."
     images, seeds = enough
     needs = []
     if images > effect.images:
