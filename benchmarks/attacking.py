@@ -13,7 +13,7 @@ from torchvision import transforms
 from benchmarks.baselines import CHUNK, NORMALISE, tuned_model, usual_model, validation_images
 from benchmarks.contest import EXPERT, OURS, USUAL, Race, Setup, Work
 from lightning_freq import FPGD, Attack, StrictPGD
-from lightning_freq.measuring import exact_kernels
+from lightning_freq.fp32 import exact_kernels
 
 EPS, STEPS = 1 / 255, 10
 _TUNING = "model tuning"

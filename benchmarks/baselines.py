@@ -15,12 +15,12 @@ from torchvision.datasets import ImageFolder
 
 from benchmarks.contest import Setup
 from lightning_freq import Band
+from lightning_freq.data.batches import default_workers
 from lightning_freq.data.classes import imagenet_classes
-from lightning_freq.data.loading import default_workers
-from lightning_freq.models.backbones import describe
+from lightning_freq.distributed.config import keep_freed_memory
 from lightning_freq.models.classifier import Classifier
-from lightning_freq.models.freezing import frozen_copy
-from lightning_freq.training.hardware import keep_freed_memory
+from lightning_freq.models.optimise import frozen_copy
+from lightning_freq.models.providers.timm import describe
 
 RESNET, SIZE = "resnet18.a1_in1k", 224
 CHUNK = 8

@@ -84,7 +84,7 @@ def contest(setup: Setup, contenders: Mapping[str, Contender]) -> dict[str, Resu
     # Otherwise an import that asks for a GPU would make CUDA unusable in the forked processes.
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["benchmarks.parts", "lightning_freq.runs.train"])
+    context.set_forkserver_preload(["benchmarks.parts", "lightning_freq.commands.train"])
     results = {name: Result() for name in contenders}
     with ExitStack() as stack:
         pools = {name: stack.enter_context(ProcessPoolExecutor(1, context)) for name in contenders}

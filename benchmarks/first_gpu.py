@@ -14,8 +14,8 @@ from xml.etree import ElementTree
 import torch
 
 from benchmarks.rows import Row, markdown
+from lightning_freq.distributed.gpus import check_gpu, choose_accelerator
 from lightning_freq.errors import InputError
-from lightning_freq.runs.gpus import check_gpu, choose_accelerator
 
 _CHECKOUT = Path(__file__).parents[1]
 _TEST_SECONDS = 420

@@ -16,7 +16,7 @@ from benchmarks.baselines import RESNET
 from benchmarks.contest import Setup, contest, describe_error
 from benchmarks.rows import Row
 from lightning_freq.data.classes import imagenet_classes
-from lightning_freq.data.demo import DemoSource
+from lightning_freq.data.sources.demo import DemoSource
 
 PARTS = {
     "filter": filtering.filters,

@@ -23,11 +23,11 @@ from torch import Tensor, nn
 from torchvision.datasets import ImageFolder
 
 import lightning_freq as lf
-from lightning_freq.attacks.passes import predict
-from lightning_freq.measuring import exact_kernels
+from lightning_freq.attacks.forward import predict
+from lightning_freq.fp32 import exact_kernels
 from lightning_freq.models.classifier import Classifier, ModelSpec
-from lightning_freq.models.freezing import frozen_copy
-from lightning_freq.reporting.terminal import print_table
+from lightning_freq.models.optimise import frozen_copy
+from lightning_freq.report.terminal import print_table
 
 PUBLISHED = {
     "resnet2b": ("adv-resnet2b.pth", (0.4914, 0.4822, 0.4465), (0.2471, 0.2435, 0.2616)),

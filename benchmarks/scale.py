@@ -21,16 +21,16 @@ from torch import nn
 
 from benchmarks.contest import peak_megabytes
 from lightning_freq import BandDataModule, evaluate, load_config
+from lightning_freq.commands.identity import list_images
 from lightning_freq.data.classes import imagenet_classes
-from lightning_freq.reporting.conditions import Key
-from lightning_freq.reporting.page import Page
-from lightning_freq.reporting.report import folder_page
-from lightning_freq.reporting.results import clean_key
-from lightning_freq.reporting.terminal import print_table
-from lightning_freq.runs.origin import list_images
-from lightning_freq.settings_text import from_argument
+from lightning_freq.parsing import from_argument
+from lightning_freq.report.page import Page
+from lightning_freq.report.report import folder_page
+from lightning_freq.report.terminal import print_table
+from lightning_freq.results.aggregate import clean_key
+from lightning_freq.results.keys import Key
 from lightning_freq.spectral import parse_bands
-from lightning_freq.store.origin import MEASURED, TRAINED_ON
+from lightning_freq.store.identity import MEASURED, TRAINED_ON
 from lightning_freq.store.records import SCHEMA, RecordInfo, Records, concatenated
 from lightning_freq.store.run_folder import RunFolder
 from lightning_freq.studies.definition import load_study

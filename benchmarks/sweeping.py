@@ -12,14 +12,14 @@ from torchvision import transforms
 from benchmarks import baselines
 from benchmarks.baselines import CHUNK, NORMALISE, SIZE, half_mask, usual_filter
 from benchmarks.contest import OURS, USUAL, Race, Setup, Work
+from lightning_freq.commands.eval_model import crop_for
+from lightning_freq.data.batches import CroppedImages
 from lightning_freq.data.config import DataConfig
 from lightning_freq.data.evaluation_images import EvaluationImages
-from lightning_freq.data.loading import CroppedImages
-from lightning_freq.data.sources import evaluation_images
+from lightning_freq.data.sources.opening import evaluation_images
 from lightning_freq.evaluation.conditions import Condition
 from lightning_freq.evaluation.evaluator import Evaluator
-from lightning_freq.measuring import exact_kernels
-from lightning_freq.runs.eval_model import crop_for
+from lightning_freq.fp32 import exact_kernels
 from lightning_freq.spectral import Band, parse_bands
 
 BANDS, BATCH = [str(band) for band in parse_bands("lp10:80:10,hp10:80:10")], 64

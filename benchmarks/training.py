@@ -19,7 +19,7 @@ from benchmarks import baselines
 from benchmarks.baselines import NORMALISE, SIZE, expert_filter, usual_filter
 from benchmarks.contest import OURS, USUAL, Race, Setup, Timed, Work, clock
 from lightning_freq import BandDataModule, BandModule, load_config, train
-from lightning_freq.training.hardware import keep_freed_memory, training_precision
+from lightning_freq.distributed.config import keep_freed_memory, training_precision
 
 MODEL, BAND = "mobilenetv1_100", "lp65"
 _TUNING = "tuning and real FFT"

@@ -5,16 +5,16 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from lightning_freq.attacks import APGD, FPGD, FPGDL, Attack, StrictPGD, ThoroughAttack
+    from lightning_freq.commands.analyze import analyze
+    from lightning_freq.commands.evaluate import evaluate
+    from lightning_freq.commands.train import train
     from lightning_freq.config import load_config
-    from lightning_freq.data.module import BandDataModule
+    from lightning_freq.data.datamodule import BandDataModule
     from lightning_freq.errors import InputError, ResultWarning
-    from lightning_freq.models.loading import load_classifier
-    from lightning_freq.reporting.result import load_run
-    from lightning_freq.runs.analyze import analyze
-    from lightning_freq.runs.evaluate import evaluate
-    from lightning_freq.runs.train import train
+    from lightning_freq.models.load import load_classifier
+    from lightning_freq.results.result import load_run
     from lightning_freq.spectral import Band, BandFilter
-    from lightning_freq.training.band_evaluation import BandEvaluation
+    from lightning_freq.training.callback import BandEvaluation
     from lightning_freq.training.module import BandModule
 
 # Each name is imported on first use, since Lightning, timm and wandb take seconds to load.
@@ -27,17 +27,17 @@ _MODULES = {
     "ThoroughAttack": "attacks",
     "Band": "spectral",
     "BandFilter": "spectral",
-    "BandDataModule": "data.module",
-    "BandEvaluation": "training.band_evaluation",
+    "BandDataModule": "data.datamodule",
+    "BandEvaluation": "training.callback",
     "BandModule": "training.module",
     "InputError": "errors",
     "ResultWarning": "errors",
-    "analyze": "runs.analyze",
-    "evaluate": "runs.evaluate",
-    "load_classifier": "models.loading",
+    "analyze": "commands.analyze",
+    "evaluate": "commands.evaluate",
+    "load_classifier": "models.load",
     "load_config": "config",
-    "load_run": "reporting.result",
-    "train": "runs.train",
+    "load_run": "results.result",
+    "train": "commands.train",
 }
 __all__ = [
     "APGD",

@@ -50,20 +50,20 @@ def _train(arguments: argparse.Namespace) -> None:
         arguments.config.insert(0, "demo")
         config = _config(arguments)
     # After the settings are checked, since Lightning and timm take seconds to load.
-    from lightning_freq.runs.train import train
+    from lightning_freq.commands.train import train
 
     train(config)
 
 
 def _eval(arguments: argparse.Namespace) -> None:
     config = _config(arguments)
-    from lightning_freq.runs.evaluate import evaluate
+    from lightning_freq.commands.evaluate import evaluate
 
     evaluate(config)
 
 
 def _study(arguments: argparse.Namespace) -> None:
-    from lightning_freq.settings_text import from_argument
+    from lightning_freq.parsing import from_argument
     from lightning_freq.studies.definition import load_study
     from lightning_freq.studies.runner import list_runs, run_study
 
@@ -81,25 +81,25 @@ def _report(arguments: argparse.Namespace) -> None:
 
 
 def _compare(arguments: argparse.Namespace) -> None:
-    from lightning_freq.runs.compare import print_comparison
+    from lightning_freq.commands.compare import print_comparison
 
     print_comparison(*arguments.runs, out=arguments.out)
 
 
 def _show(arguments: argparse.Namespace) -> None:
-    from lightning_freq.runs.show import show
+    from lightning_freq.commands.show import show
 
     print(f"Picture: {show(arguments.image.expanduser(), _config(arguments))}")
 
 
 def _check(arguments: argparse.Namespace) -> int:
-    from lightning_freq.runs.check import check
+    from lightning_freq.commands.check import check
 
     return 0 if check(_config(arguments)) else EXIT_FAILED
 
 
 def _dashboard(arguments: argparse.Namespace) -> None:
-    from lightning_freq.reporting.dashboard import save_dashboard
+    from lightning_freq.tracking.dashboard import save_dashboard
 
     print(f"Dashboard: {save_dashboard(_config(arguments).wandb)}")
 

@@ -12,11 +12,11 @@ import yaml
 from omegaconf import OmegaConf
 
 from lightning_freq.data.config import DataConfig
+from lightning_freq.distributed.config import TrainerConfig
 from lightning_freq.errors import InputError, check_range, nearest
 from lightning_freq.evaluation.config import AttackConfig, EvalConfig
 from lightning_freq.models.config import ModelConfig, as_hearsay
-from lightning_freq.reporting.tracker import WandbConfig
-from lightning_freq.settings_text import (
+from lightning_freq.parsing import (
     ARGS,
     Setting,
     convert,
@@ -28,8 +28,8 @@ from lightning_freq.settings_text import (
 )
 from lightning_freq.spectral import Band
 from lightning_freq.store.masks import pinned
+from lightning_freq.tracking.tracker import WandbConfig
 from lightning_freq.training.config import TrainConfig
-from lightning_freq.training.hardware import TrainerConfig
 
 _PATH_KEYS = ("out", "data.path", "data.labels", "data.class_map", "model.checkpoint")
 _CHOICE_KEYS = (

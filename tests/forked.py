@@ -8,7 +8,7 @@ import signal
 import sys
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["lightning_freq.runs.train", "torch._dynamo"])
+CONTEXT.set_forkserver_preload(["lightning_freq.commands.train", "torch._dynamo"])
 
 
 def run(module, arguments, log, **variables):

@@ -8,9 +8,9 @@ import yaml
 from PIL import Image, ImageStat
 
 from lightning_freq import InputError, ResultWarning, load_config
-from lightning_freq.runs.check import check
-from lightning_freq.runs.compare import print_comparison
-from lightning_freq.runs.show import show
+from lightning_freq.commands.check import check
+from lightning_freq.commands.compare import print_comparison
+from lightning_freq.commands.show import show
 from tests import tiny
 
 

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from lightning_freq import InputError, load_config
-from lightning_freq.settings_text import shipped
+from lightning_freq.parsing import shipped
 
 CLEAN = "band: lp65\nattack:\n  eps: 2/255\ntrain:\n  lr: 1e-4\neval:\n  bands: [lp10, hp30]\n"
 

@@ -9,7 +9,7 @@ import torch
 
 import lightning_freq
 from lightning_freq import cli, load_config
-from lightning_freq.settings_text import from_argument
+from lightning_freq.parsing import from_argument
 from lightning_freq.studies.definition import load_study
 from tests import tiny
 

@@ -5,7 +5,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from lightning_freq.attacks.attack import Attack
+from lightning_freq.attacks.base import Attack
 from lightning_freq.attacks.state import State, at_best, keep_best, where
 
 _NEW_STEP_WEIGHT = 0.75

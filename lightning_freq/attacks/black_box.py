@@ -7,8 +7,8 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from lightning_freq.attacks.attack import Attack
-from lightning_freq.attacks.feasible import long_step, make_feasible
+from lightning_freq.attacks.base import Attack
+from lightning_freq.attacks.projection import long_step, make_feasible
 from lightning_freq.attacks.state import State, at_best, keep_best
 from lightning_freq.spectral import Band
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_freq.attacks.passes import input_gradient, logits_of, predict
+from lightning_freq.attacks.forward import input_gradient, logits_of, predict
 
 DRAWS = 16
 """The passes over which a random model's logits are averaged."""

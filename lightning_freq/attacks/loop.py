@@ -6,16 +6,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from lightning_freq.attacks.guards import GradientGuard
+from lightning_freq.attacks.checks import GradientGuard
+from lightning_freq.attacks.forward import chunk_size, input_gradient, logits_of, predict
 from lightning_freq.attacks.losses import is_wrong
 from lightning_freq.attacks.noise import uniform_noise
-from lightning_freq.attacks.passes import chunk_size, input_gradient, logits_of, predict
 from lightning_freq.attacks.result import NEVER, AttackResult, Task
 from lightning_freq.attacks.state import State, join, regroup, select
 from lightning_freq.spectral import keep_band
 
 if TYPE_CHECKING:
-    from lightning_freq.attacks.attack import Attack
+    from lightning_freq.attacks.base import Attack
 
 
 class Loop:

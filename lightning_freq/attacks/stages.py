@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from lightning_freq.attacks.feasible import long_step, make_feasible
 from lightning_freq.attacks.losses import lead
+from lightning_freq.attacks.projection import long_step, make_feasible
 from lightning_freq.attacks.state import State, at_best, keep_best
 from lightning_freq.attacks.strict import StrictPGD
 

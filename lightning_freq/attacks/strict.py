@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from lightning_freq.attacks.attack import Attack
-from lightning_freq.attacks.feasible import make_feasible, projected_step
+from lightning_freq.attacks.base import Attack
+from lightning_freq.attacks.projection import make_feasible, projected_step
 from lightning_freq.attacks.state import State
 from lightning_freq.spectral import FULL
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from lightning_freq.attacks.guards import check_labels
+from lightning_freq.attacks.checks import check_labels
 from lightning_freq.errors import InputError
 
 TARGET_RULES = ("likeliest", "least_likely", "random")

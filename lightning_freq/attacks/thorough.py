@@ -6,13 +6,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from lightning_freq.attacks.attack import Attack
 from lightning_freq.attacks.audit import audit
+from lightning_freq.attacks.base import Attack
 from lightning_freq.attacks.black_box import BlackBoxAttack, FourierZOO
-from lightning_freq.attacks.feasible import MAX_LEAK
+from lightning_freq.attacks.forward import chunk_size, predict
 from lightning_freq.attacks.habits import DRAWS, Steadied, find_habits
 from lightning_freq.attacks.losses import is_wrong, margin
-from lightning_freq.attacks.passes import chunk_size, predict
+from lightning_freq.attacks.projection import MAX_LEAK
 from lightning_freq.attacks.result import NEVER, AttackResult, Task
 from lightning_freq.attacks.square import Square
 from lightning_freq.attacks.stages import (

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_freq import ranks
-from lightning_freq.data.loading import CroppedImages, make_loader, refuse_damage, to_pixels
+from lightning_freq.data.batches import CroppedImages, make_loader, refuse_damage, to_pixels
+from lightning_freq.distributed import ranks
 
 
 class EvaluationBatch(NamedTuple):

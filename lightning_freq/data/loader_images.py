@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_freq import ranks
 from lightning_freq.data.evaluation_images import EvaluationBatch
+from lightning_freq.data.external.batches import read_batch
 from lightning_freq.data.loader_passes import Groups, one_pass
-from lightning_freq.data.user_batches import read_batch
+from lightning_freq.distributed import ranks
 from lightning_freq.errors import InputError
 
 

@@ -8,15 +8,15 @@ from collections import Counter
 from dataclasses import replace
 
 from lightning_freq.data.config import USUAL_MIN_CROP_AREA, DataConfig
-from lightning_freq.data.crops import (
+from lightning_freq.data.image_set import ImageSet
+from lightning_freq.data.sample import sample
+from lightning_freq.data.transforms import (
     CenterCrop,
     Crop,
     PadCrop,
     RandomCrop,
     circular_shift,
 )
-from lightning_freq.data.image_set import ImageSet
-from lightning_freq.data.sample import sample
 
 SMALL_SIDES = range(8, 97)
 _NEARLY_ALL = 0.9

@@ -6,7 +6,7 @@ from itertools import product
 from typing import Any
 
 from lightning_freq.attacks import BLACK_BOX_METHODS, METHODS, Attack, ThoroughAttack
-from lightning_freq.attacks.attack import MAX_QUERIES, MAX_STEPS
+from lightning_freq.attacks.base import MAX_QUERIES, MAX_STEPS
 from lightning_freq.attacks.black_box import DEFAULT_QUERIES
 from lightning_freq.attacks.losses import loss_name
 from lightning_freq.attacks.norms import NORMS, norm_name

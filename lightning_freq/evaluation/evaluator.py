@@ -8,8 +8,8 @@ import pyarrow as pa
 import torch
 from torch import Tensor, nn
 
-from lightning_freq.attacks.guards import check_labels, check_model, check_pixels
-from lightning_freq.attacks.passes import evaluating
+from lightning_freq.attacks.checks import check_labels, check_model, check_pixels
+from lightning_freq.attacks.forward import evaluating
 from lightning_freq.errors import InputError, warn
 from lightning_freq.evaluation.conditions import Condition
 from lightning_freq.evaluation.images import Images, ImageSource, Others, Pairs
@@ -17,7 +17,7 @@ from lightning_freq.evaluation.perturbations.base import Perturbation, Perturbed
 from lightning_freq.evaluation.readout import Columns, tables
 from lightning_freq.evaluation.scene import Batch, Scene
 from lightning_freq.evaluation.spectra import energy_kept, energy_shares, gradient_spectrum
-from lightning_freq.measuring import exact_kernels
+from lightning_freq.fp32 import exact_kernels
 from lightning_freq.spectral import Fill
 
 

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
+from lightning_freq.attacks.forward import predict
 from lightning_freq.attacks.noise import seeds_from_ids
-from lightning_freq.attacks.passes import predict
 from lightning_freq.evaluation.images import Images, Others
 from lightning_freq.spectral import Band, BandFilter, Fill
 

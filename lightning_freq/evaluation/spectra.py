@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lightning_freq.attacks.passes import chunk_size, input_gradient, logits_of
+from lightning_freq.attacks.forward import chunk_size, input_gradient, logits_of
 from lightning_freq.spectral import Band, radial_energy
 
 

@@ -9,8 +9,14 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_freq.errors import InputError, some
-from lightning_freq.models.loader import ODD_OUTPUTS, RECIPE_SIZE, Loader, Options, other_shapes
-from lightning_freq.models.state_dicts import Weights, choose_weights, needed, unwrapped
+from lightning_freq.models.providers.base import (
+    ODD_OUTPUTS,
+    RECIPE_SIZE,
+    Loader,
+    Options,
+    other_shapes,
+)
+from lightning_freq.models.weights import Weights, choose_weights, needed, unwrapped
 
 _MAX_PREFIX_TOKENS = 8
 

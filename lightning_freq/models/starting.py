@@ -8,15 +8,15 @@ from pathlib import Path
 from lightning_freq.errors import InputError
 from lightning_freq.models.classifier import Classifier, check_runs_at
 from lightning_freq.models.config import ModelConfig, as_hearsay, is_code
-from lightning_freq.models.loader import (
+from lightning_freq.models.load import load_configured, weights_file
+from lightning_freq.models.providers.base import (
     IMAGENET_STD,
     RECIPE_RESIZE,
     RECIPE_SIZE,
     Options,
     as_grey,
 )
-from lightning_freq.models.loaders import loader_for
-from lightning_freq.models.loading import load_configured, weights_file
+from lightning_freq.models.providers.registry import loader_for
 from lightning_freq.spectral import IMAGENET_MEAN
 
 

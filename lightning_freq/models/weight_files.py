@@ -17,7 +17,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from lightning_freq.errors import InputError
-from lightning_freq.models.exported import PREFIX, program_kind
+from lightning_freq.models.providers.exported import PREFIX, program_kind
 from lightning_freq.store.checkpoints import VERSION_KEY, DamagedFile, read_torch_file
 from lightning_freq.store.files import check_version
 

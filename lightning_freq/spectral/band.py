@@ -26,7 +26,7 @@ class Band(ABC):
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "Band":
         """`Band(kind, low, high)` is the ideal ring."""
-        from lightning_freq.spectral.ring import Ring
+        from lightning_freq.spectral.masks import Ring
 
         return super().__new__(Ring if cls is Band else cls)
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from lightning_freq.errors import InputError
 from lightning_freq.spectral.band import Band
-from lightning_freq.spectral.ring import FULL
+from lightning_freq.spectral.masks import FULL
 
 Fill = float | Sequence[float]
 IMAGENET_MEAN = (0.485, 0.456, 0.406)

@@ -11,8 +11,8 @@ from lightning_freq.spectral import array_mask
 from lightning_freq.spectral.array_mask import ArrayMask
 from lightning_freq.spectral.band import Band
 from lightning_freq.spectral.equal_ring import EqualRing
+from lightning_freq.spectral.masks import FULL, Ring
 from lightning_freq.spectral.random_mask import RandomMask
-from lightning_freq.spectral.ring import FULL, Ring
 from lightning_freq.spectral.smooth import SmoothRing
 from lightning_freq.spectral.wedge import Wedge
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_freq.spectral.band import Band, SortKey
 from lightning_freq.spectral.bins import squared_radius
-from lightning_freq.spectral.ring import FULL, Ring
+from lightning_freq.spectral.masks import FULL, Ring
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from lightning_freq.errors import InputError
-from lightning_freq.settings_text import Setting
+from lightning_freq.parsing import Setting
 from lightning_freq.spectral.array_mask import NAME, ArrayMask, names_by_path
 from lightning_freq.spectral.names import without_files
 from lightning_freq.store.files import FORMAT_VERSION, read_json, replacing, write_text

@@ -7,13 +7,13 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
+from lightning_freq.commands.format_1 import old_preset
+from lightning_freq.commands.lifecycle import folder_name
 from lightning_freq.config import build, find_file, read_layers
-from lightning_freq.data.sources import data_name
+from lightning_freq.data.sources.opening import data_name
 from lightning_freq.errors import InputError, check_choice
 from lightning_freq.models.config import check_named_by_user, is_code
-from lightning_freq.runs.format_1 import old_preset
-from lightning_freq.runs.lifecycle import folder_name
-from lightning_freq.settings_text import Setting, as_list, flatten, read_yaml
+from lightning_freq.parsing import Setting, as_list, flatten, read_yaml
 from lightning_freq.store.masks import pinned
 from lightning_freq.store.run_folder import RunFolder
 from lightning_freq.studies.figures import FIGURES

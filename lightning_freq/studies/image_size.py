@@ -6,8 +6,8 @@ from pathlib import Path
 
 from lightning_freq.config import read_layers
 from lightning_freq.data.config import DataConfig
-from lightning_freq.data.module import DEFAULT_SIZE
-from lightning_freq.data.sources import native_size
+from lightning_freq.data.datamodule import DEFAULT_SIZE
+from lightning_freq.data.sources.opening import native_size
 from lightning_freq.errors import InputError
 from lightning_freq.store.run_folder import RunFolder
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from lightning_freq.errors import InputError, check_choice, nearest
 from lightning_freq.evaluation.default_bands import suited_bands
-from lightning_freq.settings_text import Setting, as_list
+from lightning_freq.parsing import Setting, as_list
 from lightning_freq.spectral import FULL, parse_bands
 
 PLACEHOLDER = re.compile(r"\{(\w+)\}")

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from lightning_freq.errors import some
-from lightning_freq.reporting.advice import doubts, upper_bound
-from lightning_freq.reporting.page import Figure, Finding, Page
-from lightning_freq.reporting.report import side_by_side, table_figures
-from lightning_freq.reporting.result import Result, open_run
-from lightning_freq.reporting.seeds import pooled, what_intervals_cover
+from lightning_freq.report.advice import doubts, upper_bound
+from lightning_freq.report.page import Figure, Finding, Page
+from lightning_freq.report.report import side_by_side, table_figures
+from lightning_freq.results.result import Result, open_run
+from lightning_freq.results.seeds import pooled, what_intervals_cover
 from lightning_freq.store.files import read_json
 from lightning_freq.studies.figures import FIGURES, Groups
 from lightning_freq.studies.receipts import FINISHED, state_of

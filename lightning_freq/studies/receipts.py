@@ -11,16 +11,16 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
+from lightning_freq.commands.identity import list_images
 from lightning_freq.config import build
 from lightning_freq.data.config import DataConfig
-from lightning_freq.data.module import DEFAULT_SIZE
-from lightning_freq.data.sources import open_source
+from lightning_freq.data.datamodule import DEFAULT_SIZE
+from lightning_freq.data.sources.opening import open_source
 from lightning_freq.errors import InputError, collected_doubts
 from lightning_freq.models.config import ModelConfig
 from lightning_freq.models.starting import fingerprint
-from lightning_freq.runs.origin import list_images
 from lightning_freq.store.files import write_text
-from lightning_freq.store.origin import MEASURED, TRAINED_ON
+from lightning_freq.store.identity import MEASURED, TRAINED_ON
 from lightning_freq.store.run_folder import RunFolder
 from lightning_freq.studies.definition import PlannedRun, Study
 

@@ -8,8 +8,9 @@ from itertools import chain
 
 import pandas as pd
 
-from lightning_freq import signals
 from lightning_freq.config import build
+from lightning_freq.distributed import signals
+from lightning_freq.distributed.launch import outside_launcher
 from lightning_freq.errors import (
     EXIT_UNFINISHED,
     InputError,
@@ -18,8 +19,7 @@ from lightning_freq.errors import (
     check_range,
     some,
 )
-from lightning_freq.reporting.terminal import print_table
-from lightning_freq.runs.cluster import outside_launcher
+from lightning_freq.report.terminal import print_table
 from lightning_freq.studies.definition import PlannedRun, Study
 from lightning_freq.studies.receipts import FINISHED, state_of, with_sources, write_receipt
 from lightning_freq.studies.summary import conclude_study, write_manifest

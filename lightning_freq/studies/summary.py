@@ -10,16 +10,16 @@ from PIL import Image
 
 from lightning_freq.config import build
 from lightning_freq.errors import InputError, warn
-from lightning_freq.reporting.folders import is_run
-from lightning_freq.reporting.page import to_png
-from lightning_freq.reporting.report import folder_page, run_page
-from lightning_freq.reporting.terminal import print_findings, print_table
-from lightning_freq.reporting.tracker import Tracker
+from lightning_freq.report.page import to_png
+from lightning_freq.report.report import folder_page, run_page
+from lightning_freq.report.terminal import print_findings, print_table
+from lightning_freq.results.folders import is_run
 from lightning_freq.store.files import FORMAT_VERSION, read_json, write_text
 from lightning_freq.store.masks import save_masks
 from lightning_freq.store.run_folder import RunFolder
 from lightning_freq.studies.definition import Study
 from lightning_freq.studies.page import MANIFEST, study_page
+from lightning_freq.tracking.tracker import Tracker
 
 _SCREEN_DPI = 144
 

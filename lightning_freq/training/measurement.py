@@ -8,18 +8,18 @@ import torch
 from PIL import Image
 from torch import nn
 
-from lightning_freq import ranks
 from lightning_freq.data.evaluation_images import EvaluationBatch, EvaluationImages
+from lightning_freq.data.external.dataloader import first_batch, survey
 from lightning_freq.data.loader_images import LoaderImages, Reader
-from lightning_freq.data.user_loaders import first_batch, survey
+from lightning_freq.distributed import ranks
 from lightning_freq.errors import InputError
-from lightning_freq.evaluation.attack_checks import with_attack_doubts
+from lightning_freq.evaluation.checks import with_attack_doubts
 from lightning_freq.evaluation.conditions import Condition, attacks_in
 from lightning_freq.evaluation.evaluator import Evaluator
 from lightning_freq.evaluation.examples import attack_examples
-from lightning_freq.evaluation.sharing import measure
-from lightning_freq.reporting import pictures
-from lightning_freq.reporting.terminal import Progress
+from lightning_freq.evaluation.measure import measure
+from lightning_freq.report import pictures
+from lightning_freq.report.terminal import Progress
 from lightning_freq.spectral import BandFilter
 from lightning_freq.store.records import RecordInfo, Records
 from lightning_freq.training.pixel_model import Normalisation, check_loaded_pixels

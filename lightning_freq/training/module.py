@@ -16,10 +16,10 @@ from torch.nn import functional as F
 from torch.optim.lr_scheduler import LambdaLR
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from lightning_freq.data.module import BandDataModule, Batch
+from lightning_freq.data.datamodule import BandDataModule, Batch
 from lightning_freq.errors import InputError
-from lightning_freq.measuring import exact_kernels
-from lightning_freq.models.loading import from_checkpoint, weights_file
+from lightning_freq.fp32 import exact_kernels
+from lightning_freq.models.load import from_checkpoint, weights_file
 from lightning_freq.spectral import Band, BandFilter
 from lightning_freq.store.checkpoints import VERSION_KEY, read_torch_file
 from lightning_freq.store.files import FORMAT_VERSION
@@ -27,7 +27,7 @@ from lightning_freq.store.masks import arrays_in
 from lightning_freq.training.config import recipe_from, recipe_of
 from lightning_freq.training.means import Means, without_padding
 from lightning_freq.training.network import Network
-from lightning_freq.training.recipe import make_optimizer, peak_rate, rate_factor
+from lightning_freq.training.optim import make_optimizer, peak_rate, rate_factor
 from lightning_freq.training.validation.data import loop_loader
 from lightning_freq.training.weight_names import store_backbone_keys
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 from torch import nn
 
-from lightning_freq.attacks.passes import evaluating
-from lightning_freq.data.module import DEFAULT_SIZE, BandDataModule
+from lightning_freq.attacks.forward import evaluating
+from lightning_freq.data.datamodule import DEFAULT_SIZE, BandDataModule
 from lightning_freq.errors import InputError
 from lightning_freq.models.classifier import Classifier, ModelSpec, check_runs_at
 from lightning_freq.models.config import ModelConfig

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_freq.attacks.guards import check_pixels
-from lightning_freq.attacks.passes import evaluating, input_type, predict
+from lightning_freq.attacks.checks import check_pixels
+from lightning_freq.attacks.forward import evaluating, input_type, predict
 from lightning_freq.errors import InputError
 from lightning_freq.spectral import IMAGENET_MEAN, Fill
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 
-from lightning_freq import ranks
-from lightning_freq.data.module import BandDataModule
-from lightning_freq.reporting.terminal import Progress
-from lightning_freq.training.band_evaluation import BandEvaluation
+from lightning_freq.data.datamodule import BandDataModule
+from lightning_freq.distributed import ranks
+from lightning_freq.report.terminal import Progress
+from lightning_freq.training.callback import BandEvaluation
 from lightning_freq.training.module import is_logged_step
 
 log = logging.getLogger(__name__)

@@ -3,7 +3,7 @@ import torch
 
 from benchmarks.robustness import as_tensors, load_images, load_model
 from lightning_freq import StrictPGD, ThoroughAttack
-from lightning_freq.models.freezing import frozen_copy
+from lightning_freq.models.optimise import frozen_copy
 
 pytestmark = pytest.mark.slow
 

@@ -4,10 +4,10 @@ import torch
 import torchattacks
 
 from lightning_freq import APGD, FPGD, StrictPGD
+from lightning_freq.commands.eval_model import crop_for
 from lightning_freq.data.classes import imagenet_classes
 from lightning_freq.data.decode import decode
-from lightning_freq.models.freezing import frozen_copy
-from lightning_freq.runs.eval_model import crop_for
+from lightning_freq.models.optimise import frozen_copy
 from tests import reference
 
 pytestmark = pytest.mark.slow

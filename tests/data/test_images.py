@@ -8,11 +8,11 @@ import torch
 from PIL import Image
 
 from lightning_freq import BandDataModule
-from lightning_freq.data import index
-from lightning_freq.data.crops import CenterCrop
 from lightning_freq.data.decode import DamagedImage, decode
-from lightning_freq.data.demo import CUES, DemoSource, cue_bin
 from lightning_freq.data.sampler import EpochSampler
+from lightning_freq.data.sources import index
+from lightning_freq.data.sources.demo import CUES, DemoSource, cue_bin
+from lightning_freq.data.transforms import CenterCrop
 from lightning_freq.evaluation.conditions import DEFAULT_BANDS
 from tests import reference
 

@@ -4,7 +4,7 @@ import pytest
 
 from lightning_freq import InputError, ResultWarning
 from lightning_freq.data.config import DataConfig
-from lightning_freq.data.sources import evaluation_images
+from lightning_freq.data.sources.opening import evaluation_images
 
 CLEAN = "file,label\n001.jpg,3\nbé b.jpg,0\nNA.png,12\n"
 EXPECTED = {"images/001.jpg": "3", "images/bé b.jpg": "0", "images/NA.png": "12"}

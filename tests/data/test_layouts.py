@@ -9,7 +9,7 @@ import pytest
 from lightning_freq import InputError, ResultWarning, evaluate, load_config
 from lightning_freq.data.classes import imagenet_classes, match_to_head, readable
 from lightning_freq.data.config import DataConfig
-from lightning_freq.data.sources import evaluation_images, training_images
+from lightning_freq.data.sources.opening import evaluation_images, training_images
 from tests import tiny
 
 

@@ -20,10 +20,10 @@ from lightning_freq import (
     load_config,
     train,
 )
+from lightning_freq.commands.eval_data import labelled_images
 from lightning_freq.data.classes import match_to_head
-from lightning_freq.data.crops import PadCrop
+from lightning_freq.data.transforms import PadCrop
 from lightning_freq.errors import InputError
-from lightning_freq.runs.eval_data import labelled_images
 from tests import tiny
 from tests.data.pictures import fill, noise, save, validation
 

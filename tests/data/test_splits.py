@@ -6,7 +6,7 @@ from pathlib import Path
 import datasets
 import pytest
 
-from lightning_freq.data import index
+from lightning_freq.data.sources import index
 from tests.data.pictures import fill, noise, save
 
 PETS = ("cat", "dog")

@@ -5,11 +5,11 @@ from torch import nn
 
 from lightning_freq import FPGD, InputError, ResultWarning, evaluate, load_config
 from lightning_freq.data.evaluation_images import EvaluationBatch
-from lightning_freq.evaluation.attack_checks import with_attack_doubts
+from lightning_freq.evaluation.checks import with_attack_doubts
 from lightning_freq.evaluation.conditions import evaluation_conditions
 from lightning_freq.evaluation.config import AttackConfig, EvalConfig
 from lightning_freq.evaluation.evaluator import Evaluator
-from lightning_freq.evaluation.sharing import measure
+from lightning_freq.evaluation.measure import measure
 from lightning_freq.spectral import FULL
 from lightning_freq.store.records import RecordInfo, Records
 from tests.attacks.test_guards import Apply

@@ -7,10 +7,11 @@ import pandas as pd
 import pytest
 from PIL import Image
 
-from lightning_freq import InputError, evaluate, load_config, signals, train
+from lightning_freq import InputError, evaluate, load_config, train
+from lightning_freq.commands import show
+from lightning_freq.distributed import signals
 from lightning_freq.errors import Interrupted
-from lightning_freq.evaluation.perturbations.hybrid import Hybrid
-from lightning_freq.runs import show
+from lightning_freq.evaluation.perturbations.mixtures import Hybrid
 from tests import tiny
 
 MIXED = "eval.perturbations=hybrid:3,hybrid:9,noise:bp4-8:0.1"

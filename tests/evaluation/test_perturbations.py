@@ -18,8 +18,8 @@ from lightning_freq.evaluation.conditions import (
 from lightning_freq.evaluation.config import AttackConfig, EvalConfig
 from lightning_freq.evaluation.evaluator import Evaluator
 from lightning_freq.evaluation.perturbations import Perturbation, Perturbed, parse
-from lightning_freq.reporting.result import Result
-from lightning_freq.reporting.two_images import two_image_figures
+from lightning_freq.report.sections.mixtures import two_image_figures
+from lightning_freq.results.result import Result
 from lightning_freq.store.records import Records, concatenated
 from tests import reference, tiny
 

@@ -2,7 +2,7 @@ import pytest
 import timm
 import torch
 
-from lightning_freq.models.backbones import create_backbone
+from lightning_freq.models.providers.timm import create_backbone
 
 
 def one_step(model, device, mixed):

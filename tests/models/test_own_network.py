@@ -17,13 +17,13 @@ from lightning_freq import (
     load_config,
     train,
 )
+from lightning_freq.commands.eval_model import prepare_model
 from lightning_freq.models.classifier import Classifier, ModelSpec
 from lightning_freq.models.config import ModelConfig
-from lightning_freq.models.freezing import frozen_copy
-from lightning_freq.models.loading import from_checkpoint
+from lightning_freq.models.load import from_checkpoint
+from lightning_freq.models.optimise import frozen_copy
 from lightning_freq.models.starting import classifier_to_train, fingerprint
-from lightning_freq.runs.eval_model import prepare_model
-from lightning_freq.settings_text import Setting
+from lightning_freq.parsing import Setting
 from lightning_freq.studies.definition import load_study
 from tests import tiny
 from tests.models.networks import UNCHANGED, images, own_file, own_network

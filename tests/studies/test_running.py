@@ -6,13 +6,13 @@ import pytest
 
 from lightning_freq.config import build
 from lightning_freq.errors import InputError, RunError
-from lightning_freq.settings_text import from_argument, shipped
+from lightning_freq.parsing import from_argument, shipped
 from lightning_freq.studies.definition import load_study
 from lightning_freq.studies.runner import list_runs, run_study
 from lightning_freq.studies.summary import study_page
 from tests import tiny
-from tests.reporting.browser import opened
-from tests.reporting.wandb_file import read_history, read_records
+from tests.report.browser import opened
+from tests.tracking.wandb_file import read_history, read_records
 
 NAMES = sorted(path.stem for path in shipped("experiments").glob("*.yaml"))
 OWN = """

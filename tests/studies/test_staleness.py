@@ -7,7 +7,7 @@ from lightning_freq import cli
 from lightning_freq.studies import runner
 from lightning_freq.studies.summary import study_page
 from tests import tiny
-from tests.runs.launching import CHEAP, copy_of, repaint
+from tests.commands.launching import CHEAP, copy_of, repaint
 
 TRAINING = "runs: {train: {train: {}}, test: {model: train, eval: {eval.bands: lp3}}}"
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from lightning_freq import evaluate, load_config, train
-from lightning_freq.data.loading import CroppedImages
+from lightning_freq.data.batches import CroppedImages
 from lightning_freq.store.checkpoints import Checkpoints
 from lightning_freq.training import loader_wait
 from tests import tiny

@@ -6,8 +6,8 @@ from lightning_freq.attacks import Attack
 from lightning_freq.errors import InputError, check_choice
 from lightning_freq.evaluation.perturbations.attack import Attacked
 from lightning_freq.evaluation.perturbations.base import Perturbation, Perturbed
-from lightning_freq.evaluation.perturbations.hybrid import Hybrid
 from lightning_freq.evaluation.perturbations.masking import Masking
+from lightning_freq.evaluation.perturbations.mixtures import Hybrid
 from lightning_freq.evaluation.perturbations.noise import BandNoise
 from lightning_freq.evaluation.perturbations.phase import Phase
 from lightning_freq.evaluation.perturbations.shortcuts import Shortcuts

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lightning_freq.errors import InputError
 from lightning_freq.evaluation.scene import Scene
-from lightning_freq.settings_text import convert
+from lightning_freq.parsing import convert
 from lightning_freq.spectral import Band
 
 if TYPE_CHECKING:

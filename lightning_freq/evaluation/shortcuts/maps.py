@@ -9,8 +9,8 @@ from typing import NamedTuple
 import pyarrow as pa
 from torch import Tensor
 
-from lightning_freq import ranks
 from lightning_freq.attacks.noise import seeds_from_ids
+from lightning_freq.distributed import ranks
 from lightning_freq.errors import InputError
 from lightning_freq.evaluation.conditions import Condition
 from lightning_freq.evaluation.evaluator import Evaluator

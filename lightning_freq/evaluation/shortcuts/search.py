@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lightning_freq.attacks.passes import predict
+from lightning_freq.attacks.forward import predict
 from lightning_freq.spectral import Fill
 from lightning_freq.spectral.bins import frequencies, pair_index, squared_radius
 

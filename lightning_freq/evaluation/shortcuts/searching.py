@@ -10,13 +10,13 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from lightning_freq import ranks, signals
-from lightning_freq.attacks.guards import check_labels, check_model, check_pixels
-from lightning_freq.attacks.passes import evaluating
+from lightning_freq.attacks.checks import check_labels, check_model, check_pixels
+from lightning_freq.attacks.forward import evaluating
+from lightning_freq.distributed import ranks, signals
 from lightning_freq.errors import InputError, Interrupted
 from lightning_freq.evaluation.images import Images, ImageSource
 from lightning_freq.evaluation.shortcuts.search import Level, Search, harm_of
-from lightning_freq.measuring import exact_kernels
+from lightning_freq.fp32 import exact_kernels
 from lightning_freq.spectral import Band, BandFilter, Fill
 from lightning_freq.store.checkpoints import read_torch_file
 from lightning_freq.store.files import replacing

@@ -9,10 +9,10 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
-from lightning_freq import ranks
+from lightning_freq.data.datamodule import BandDataModule
+from lightning_freq.data.external.batches import read_batch
 from lightning_freq.data.loader_passes import drawn_groups
-from lightning_freq.data.module import BandDataModule
-from lightning_freq.data.user_batches import read_batch
+from lightning_freq.distributed import ranks
 from lightning_freq.errors import InputError, warn
 from lightning_freq.spectral import FULL, Band, BandFilter, Fill
 from lightning_freq.training.measurement import UserImages

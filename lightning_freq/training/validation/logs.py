@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
-from lightning_freq import ranks
+from lightning_freq.distributed import ranks
 
 
 class YieldingLog:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lightning_freq.attacks.passes import evaluating
+from lightning_freq.attacks.forward import evaluating
 from lightning_freq.training.pixel_model import PixelModel
 
 _VALUES_PER_IMAGE = 61

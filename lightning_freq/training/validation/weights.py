@@ -9,7 +9,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import WeightAveraging
 from torch import Tensor, nn
 
-from lightning_freq import ranks
+from lightning_freq.distributed import ranks
 
 Weights = dict[str, Tensor]
 

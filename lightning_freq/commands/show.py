@@ -1,0 +1,107 @@
+"""`lightning-freq show`: an image through each band, and under each attack."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from lightning_freq.attacks.forward import predict
+from lightning_freq.commands.eval_model import crop_for, prepare_model
+from lightning_freq.config import Config
+from lightning_freq.data.batches import to_pixels
+from lightning_freq.data.classes import readable
+from lightning_freq.data.datamodule import DEFAULT_SIZE
+from lightning_freq.data.decode import decode
+from lightning_freq.data.evaluation_images import EvaluationBatch
+from lightning_freq.data.small_images import SMALL_SIDES
+from lightning_freq.data.transforms import CenterCrop
+from lightning_freq.errors import InputError
+from lightning_freq.evaluation.conditions import Condition, attacks_in, evaluation_conditions
+from lightning_freq.evaluation.config import AttackConfig
+from lightning_freq.evaluation.default_bands import default_bands, suited_bands
+from lightning_freq.evaluation.examples import attack_examples, perturbed_examples
+from lightning_freq.evaluation.perturbations import Perturbation, parse
+from lightning_freq.report import pictures
+from lightning_freq.spectral import IMAGENET_MEAN, Band, BandFilter, Fill
+
+MAX_TILES = 120
+_ATTACK_BANDS = ["full", "lp30", "bp30-45", "hp65"]
+
+
+def show(path: Path, config: Config) -> Path:
+    """Draw the picture, and return where it is. The attacks take the prediction as the label."""
+    out = Path(config.out or f"{path.stem}-bands.png").expanduser()
+    if out.suffix.lower() != ".png" or out.resolve() == path.resolve():
+        raise InputError(f"out={out}: expected a file that ends in .png, and not the image itself.")
+    image = decode(path, path)
+    model, fill, band = None, IMAGENET_MEAN, Band.parse(config.band or "full")
+    small_side = min(image.size) if min(image.size) in SMALL_SIDES else None
+    crop = CenterCrop(config.data.size or small_side or DEFAULT_SIZE)
+    if config.model.name or config.model.checkpoint:
+        model, spec, _ = prepare_model(config, torch.device("cpu"))
+        crop, fill, band = crop_for(spec), spec.mean, Band.parse(spec.band)  # type: ignore[assignment]
+    if config.data.crop_pct or crop.size == small_side:
+        # As in `eval`, a small image is not resampled, since that would change its spectrum.
+        crop = replace(crop, crop_pct=config.data.crop_pct or 1.0)
+    pixels = to_pixels(crop(image))[None]
+    conditions = _conditions(config, band, crop.size, attacked=model is not None)
+    further = [parse(text) for text in config.eval.perturbations or ()]
+    if model is None:
+        picture = draw_conditions(pixels, conditions, fill, further=further)
+    else:
+        label = predict(model, BandFilter(band, fill)(pixels)).argmax(1)
+        names = readable(spec.classes or [f"class {i}" for i in range(spec.outputs)])
+        picture = draw_conditions(pixels, conditions, fill, model, label, names, further)
+    pictures.save(picture, out)
+    return out
+
+
+def draw_conditions(
+    pixels: Tensor,
+    conditions: Sequence[Condition],
+    fill: Fill,
+    model: nn.Module | None = None,
+    label: Tensor | None = None,
+    classes: Sequence[str] = (),
+    further: Sequence[Perturbation] = (),
+) -> Image.Image:
+    """One image, 1×C×H×W, through each input band, then the first band's input perturbed."""
+
+    def verdict(shown: Tensor) -> str:
+        return "" if model is None else f"seen as {classes[int(predict(model, shown).argmax())]}"
+
+    bands = dict.fromkeys(condition.band for condition in conditions)
+    views = {str(band): BandFilter(band, fill)(pixels) for band in bands}
+    rows = [[pictures.Tile(name, view[0], note=verdict(view)) for name, view in views.items()]]
+    if model is not None and label is not None:
+        clean = next(iter(views.values()))
+        attacked = attack_examples(model, clean, label, attacks_in(conditions))
+        rows.append(
+            [pictures.Tile(k, (x - clean)[0], True, verdict(x)) for k, x in attacked.items()]
+        )
+    if further:
+        labels = torch.zeros(1, dtype=torch.long) if label is None else label
+        image = EvaluationBatch(pixels, labels, ["shown"], [0], ())
+        network = nn.Flatten() if model is None else model
+        perturbed = perturbed_examples(network, image, conditions[0].band, fill, further)
+        rows.append([pictures.Tile(key, x[0], note=verdict(x)) for key, x in perturbed.items()])
+    return pictures.draw(rows)
+
+
+def _conditions(config: Config, band: Band, size: int, *, attacked: bool) -> list[Condition]:
+    attack, shape = config.attack, (size, size)
+    if not attacked:
+        attack = AttackConfig()
+    elif attack.method is None:
+        attack = replace(attack, method=["fpgd", "fpgd_l", "strict"])
+    if str(band) == "full" and attack.bands == AttackConfig().bands:
+        attack = replace(attack, bands=list(map(str, suited_bands(_ATTACK_BANDS, shape))))
+    settings = replace(config.eval, bands=config.eval.bands or list(map(str, default_bands(shape))))
+    conditions = evaluation_conditions(band, shape, settings, attack, config.seed)
+    perturbed = len(attacks_in(conditions)) + len(settings.perturbations or ())
+    if len({c.band for c in conditions}) + perturbed > MAX_TILES:
+        raise InputError(f"a picture holds {MAX_TILES} bands and attacks at most. Ask for fewer.")
+    return conditions

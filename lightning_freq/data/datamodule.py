@@ -1,0 +1,224 @@
+"""The LightningDataModule: workers crop to uint8, and the device converts and filters."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from os import PathLike, fspath
+from typing import Any, NamedTuple
+
+import torch
+from lightning.pytorch import LightningDataModule
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from lightning_freq.data.batches import (
+    CroppedImages,
+    Loaded,
+    default_workers,
+    make_loader,
+    refuse_damage,
+    to_pixels,
+)
+from lightning_freq.data.config import DataConfig
+from lightning_freq.data.image_set import ImageSet
+from lightning_freq.data.sampler import EpochSampler
+from lightning_freq.data.small_images import evaluation_crop, training_crop
+from lightning_freq.data.sources.opening import native_size, training_images
+from lightning_freq.data.transforms import CenterCrop
+from lightning_freq.errors import InputError, collected_doubts, warn
+from lightning_freq.spectral import IMAGENET_MEAN, Band, BandFilter, Fill, parse_bands
+
+DEFAULT_SIZE = 224
+DEFAULT_BATCH_SIZE = 512
+
+log = logging.getLogger(__name__)
+
+
+class Batch(NamedTuple):
+    inputs: Tensor
+    """N×3×S×S, through the training band."""
+    pixels: Tensor
+    """The same images unfiltered, in [0, 1]."""
+    labels: Tensor
+    ids: Sequence[str]
+
+
+class BandDataModule(LightningDataModule):
+    """Gives a `Batch` of images seen through `band`, or through one of `random_bands` each.
+
+    `data` is a folder or a `DataConfig`, and None means the synthetic demo. Further keywords are
+    fields of `DataConfig`, such as `size` and the global `batch_size`. `limit` takes a
+    class-balanced subset of the training images.
+
+    Beside a `BandModule`, the band, the size and the fill are by default that module's. Otherwise
+    they are `full`, 224 or the side of small images, and ImageNet's mean. `seed` decides the order
+    and the augmentation, and also the split where one is drawn.
+    """
+
+    def __init__(
+        self,
+        data: str | PathLike[str] | DataConfig | None = None,
+        band: Band | str | None = None,
+        *,
+        fill: Fill | None = None,
+        seed: int | None = None,
+        limit: int | None = None,
+        random_bands: Sequence[Band | str] = (),
+        **settings: Any,
+    ) -> None:
+        super().__init__()
+        if not isinstance(data, DataConfig):
+            data = DataConfig(builtin="demo") if data is None else DataConfig(path=fspath(data))
+        self.config = replace(data, seed=data.seed if seed is None else seed, **settings)
+        self._given = self.config, band, fill
+        self.band, self.seed, self.limit = Band.parse(band or "full"), seed or 0, limit
+        self.fill = IMAGENET_MEAN if fill is None else fill
+        self.size = self._own_size = self.config.size or native_size(self.config) or DEFAULT_SIZE
+        self.batch_size = self.config.batch_size or DEFAULT_BATCH_SIZE
+        self.random_bands = parse_bands(random_bands)
+        for named in (self.band, *self.random_bands):
+            named.check(self.size, self.size)
+        self.start = (0, 0)
+        """The epoch, and the step within it, at which training resumes."""
+        self.skipped = 0
+        """How many damaged training images this process has replaced."""
+        self.doubts: list[str] = []
+        """The warnings that reading the data gave."""
+        self.val_limit: int | None = None
+        """Validate on a class-balanced subset of this many images."""
+
+    def setup(self, stage: str) -> None:
+        # Here, since callbacks may copy the module in their own setup, before the module's.
+        module = self.trainer and self.trainer.lightning_module
+        if agree_with := getattr(module, "agree_with", None):
+            agree_with(self, training=stage == "fit")
+
+    def default_to(
+        self, band: Band | str | None, size: int | None, fill: Fill, settings: Mapping[str, Any]
+    ) -> None:
+        """Take a model's values for those not given here, and forget an earlier model's."""
+        given, own_band, own_fill = self._given
+        self.band = Band.parse(own_band or band or "full")
+        self.fill = fill if own_fill is None else own_fill
+        config = given.with_defaults(settings)
+        size = given.size or size or self._own_size
+        if (config, size) != (self.config, self.size):
+            self.config, self.size = config, size
+            vars(self).pop("splits", None)
+            vars(self).pop("val_crop", None)
+
+    @cached_property
+    def splits(self) -> tuple[ImageSet, ImageSet]:
+        with collected_doubts() as self.doubts:
+            train, val = training_images(self.config, self.size, self.config.seed)
+        for doubt in self.doubts:
+            warn(doubt)
+        return train if self.limit is None else train.balanced(self.seed, self.limit), val
+
+    @cached_property
+    def val_crop(self) -> CenterCrop:
+        return evaluation_crop(self.config, self.splits[1], CenterCrop(self.size))
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return self.splits[0].classes
+
+    @property
+    def steps_per_epoch(self) -> int:
+        """Images that do not fill a last batch wait for another epoch's order."""
+        images = len(self.splits[0])
+        if images < self.batch_size:
+            raise InputError(
+                f"data.batch_size={self.batch_size} is more than the {images:,} training images. "
+                "Choose a smaller one."
+            )
+        return images // self.batch_size
+
+    def train_dataloader(self) -> DataLoader[Loaded]:
+        rank, world_size, accumulation = self._placement()
+        if self.steps_per_epoch and self.batch_size % (world_size * accumulation):
+            raise InputError(
+                f"data.batch_size={self.batch_size} cannot be split evenly among {world_size} "
+                f"processes and {accumulation} accumulated batches. Choose a multiple of "
+                f"{world_size * accumulation}."
+            )
+        config, images = self.config, self.splits[0]
+        crop = training_crop(config, images, self.size)
+        return make_loader(
+            CroppedImages(images, crop, self.size, self.seed, config.skip_damaged),
+            self._workers(),
+            batch_size=self.batch_size // (world_size * accumulation),
+            sampler=EpochSampler(
+                len(images), self.batch_size, self.seed, rank, world_size, self.start
+            ),
+            persistent_workers=self._workers() > 0,
+        )
+
+    def val_dataloader(self) -> DataLoader[Loaded]:
+        _, world_size, accumulation = self._placement()
+        images, seed = self.splits[1], self.config.seed
+        if self.val_limit is not None:
+            images = images.balanced(seed, self.val_limit)
+        return make_loader(
+            CroppedImages(images, self.val_crop, self.size, seed, self.config.skip_damaged),
+            self._workers(),
+            batch_size=max(1, self.batch_size // (world_size * accumulation)),
+        )
+
+    def test_dataloader(self) -> DataLoader[Loaded]:
+        return self.val_dataloader()
+
+    def predict_dataloader(self) -> DataLoader[Loaded]:
+        return self.val_dataloader()
+
+    def transfer_batch_to_device(self, batch: Any, device: torch.device, index: int) -> Any:
+        return batch._replace(
+            pixels=batch.pixels.to(device, non_blocking=True),
+            labels=batch.labels.to(device, non_blocking=True),
+        )
+
+    def on_after_batch_transfer(self, batch: Loaded, dataloader_idx: int = 0) -> Batch:
+        training = self.trainer is None or self.trainer.training
+        if any(batch.damage):
+            batch = self._without_damage(batch, training)
+        pixels = to_pixels(batch.pixels)
+        if training and self.random_bands:
+            inputs = self._through_random_bands(pixels, batch.lots)
+        else:
+            inputs = BandFilter(self.band, self.fill)(pixels)
+        return Batch(inputs, pixels, batch.labels, batch.ids)
+
+    def _through_random_bands(self, pixels: Tensor, lots: Tensor) -> Tensor:
+        choices = (lots * len(self.random_bands)).long()
+        inputs = torch.empty_like(pixels)
+        for choice in choices.unique().tolist():
+            rows = (choices == choice).nonzero()[:, 0].to(pixels.device, non_blocking=True)
+            inputs[rows] = BandFilter(self.random_bands[choice], self.fill)(pixels[rows])
+        return inputs
+
+    def _without_damage(self, batch: Loaded, training: bool) -> Loaded:
+        if not self.config.skip_damaged:
+            refuse_damage(batch.damage)
+        for damage in filter(None, batch.damage):
+            log.warning(f"Skipped: {damage}")
+            self.skipped += training
+        if training:
+            return batch
+        rows = [row for row, damage in enumerate(batch.damage) if not damage]
+        ids = [batch.ids[row] for row in rows]
+        return batch._replace(pixels=batch.pixels[rows], labels=batch.labels[rows], ids=ids)
+
+    def _placement(self) -> tuple[int, int, int]:
+        if self.trainer is None:
+            return 0, 1, 1
+        trainer = self.trainer
+        return trainer.global_rank, trainer.world_size, trainer.accumulate_grad_batches
+
+    def _workers(self) -> int:
+        if self.config.workers is not None:
+            return self.config.workers
+        if self.trainer is None:
+            return 0
+        on_cpu = self.trainer.strategy.root_device.type == "cpu"
+        return default_workers(self.trainer.num_devices, on_cpu)

@@ -1,0 +1,1 @@
+"""Data that a user holds in Python: arrays, data sets and loaders."""

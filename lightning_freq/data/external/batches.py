@@ -1,0 +1,127 @@
+"""Finds the images and the labels in a batch of a user's own making."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.utils.data import default_collate
+
+from lightning_freq.data.batches import to_pixels
+from lightning_freq.errors import InputError, some
+
+_IMAGE_KEYS = ("pixels", "pixel_values", "image", "images", "img", "x", "input", "inputs")
+_LABEL_KEYS = ("label", "labels", "target", "targets", "y")
+_MOST_CHANNELS_LAST = 4
+
+
+def read_batch(batch: Any) -> tuple[Tensor, Tensor]:
+    """N×C×H×W float32 images and N int64 labels. 8-bit images are divided by 255."""
+    parts = _parts(batch)
+    images = _find(parts, 0, _IMAGE_KEYS, lambda part: part.ndim >= 3)
+    labels = _find(parts, 1, _LABEL_KEYS, lambda part: part.ndim <= 2)
+    if images is None or labels is None:
+        holding = f" with {some(parts)}" if parts and not isinstance(batch, tuple | list) else ""
+        raise InputError(
+            f"cannot tell the images and the labels in a batch that is a {type(batch).__name__}"
+            f'{holding}: expected (pixels, labels), or the keys "image" and "label".'
+        )
+    pixels, classes = _as_pixels(images), _as_classes(labels)
+    if classes.shape != (len(pixels),):
+        raise InputError(
+            f"got images of shape {tuple(images.shape)} and labels of shape "
+            f"{tuple(labels.shape)}: expected a batch of images with one label each."
+        )
+    return pixels, classes
+
+
+def collate_samples(samples: Sequence[Any]) -> Any:
+    """Torch's collation, for a data set without a transform too, which gives PIL images."""
+    rows = [{key: _stackable(part) for key, part in _parts(one).items()} for one in samples]
+    if not all(rows):
+        raise InputError(
+            f"the data set gives a {type(samples[0]).__name__}: expected (image, label)."
+        )
+    shapes = {tuple(p.shape) for row in rows for p in row.values() if getattr(p, "ndim", 0) > 1}
+    try:
+        return default_collate(rows)
+    except RuntimeError as error:
+        raise InputError(
+            f"the data set's samples have the shapes {some(sorted(shapes))}, which cannot share "
+            "a batch. Give it a transform that crops them to one size."
+        ) from error
+
+
+def as_tensor(values: Any) -> Tensor | None:
+    """None for what is neither a tensor nor an array or list of numbers."""
+    if isinstance(values, Tensor):
+        return values.detach()
+    if isinstance(values, list | tuple) and all(np.isscalar(value) for value in values):
+        values = np.array(values)
+    if isinstance(values, np.ndarray) and values.dtype.kind in "biuf":
+        # Torch takes no read-only, reversed or byte-swapped array.
+        return torch.from_numpy(values.astype(values.dtype.newbyteorder("="), order="C"))
+    return None
+
+
+def _parts(batch: Any) -> dict[Any, Any]:
+    """By name where they have one. A named tuple's unknown names give way to their places."""
+    if isinstance(batch, Mapping):
+        return dict(batch)
+    if is_dataclass(batch):
+        return {field.name: getattr(batch, field.name) for field in fields(batch)}
+    if not isinstance(batch, tuple | list):
+        return {}
+    names = getattr(batch, "_fields", [None] * len(batch))
+    known = (*_IMAGE_KEYS, *_LABEL_KEYS)
+    return {
+        name if name in known else place: part
+        for place, (name, part) in enumerate(zip(names, batch, strict=True))
+    }
+
+
+def _find(
+    parts: dict[Any, Any], place: int, names: Sequence[str], fits: Callable[[Tensor], bool]
+) -> Tensor | None:
+    """The part with a usual name, or in the usual place, or else the only one of its shape."""
+    tensors = {key: as_tensor(part) for key, part in parts.items()}
+    fitting = {key: part for key, part in tensors.items() if part is not None and fits(part)}
+    usual = [key for key in (*names, place) if key in fitting]
+    if usual:
+        return fitting[usual[0]]
+    return next(iter(fitting.values())) if len(fitting) == 1 else None
+
+
+def _as_pixels(images: Tensor) -> Tensor:
+    if images.ndim == 3:
+        images = images[:, None]
+    if images.ndim != 4:
+        raise InputError(f"got images of shape {tuple(images.shape)}: expected N×C×H×W or N×H×W×C.")
+    first, last = images.shape[1], images.shape[3]
+    if first > _MOST_CHANNELS_LAST >= last:
+        images = images.permute(0, 3, 1, 2)
+    images = images.contiguous()
+    return to_pixels(images) if images.dtype == torch.uint8 else images.float()
+
+
+def _as_classes(labels: Tensor) -> Tensor:
+    values = labels.double() if labels.is_floating_point() else labels.long()
+    if values.ndim == 2 and values.shape[1] == 1:
+        values = values[:, 0]
+    if values.ndim == 2 and ((values == 0) | (values == 1)).all() and (values.sum(1) == 1).all():
+        values = values.argmax(1)
+    if values.ndim == 2 or (values != values.long()).any():
+        raise InputError(
+            f"the labels, {labels.dtype} of shape {tuple(labels.shape)}, are soft, mixed or "
+            "several to an image: expected one class number for each image, or one-hot rows."
+        )
+    return values.long()
+
+
+def _stackable(part: Any) -> Any:
+    if isinstance(part, Image.Image):
+        part = part if part.mode == "L" else part.convert("RGB")
+    return np.array(part) if isinstance(part, Image.Image | np.ndarray) else part

@@ -1,0 +1,1 @@
+"""The processes of a run: starting them, exchanging values, and stopping them."""

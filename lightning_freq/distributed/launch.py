@@ -1,0 +1,163 @@
+"""Starts or joins the processes of a run: under Lightning's launcher, torchrun or srun."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch
+from lightning.fabric import Fabric
+from lightning.fabric.plugins.environments import (
+    ClusterEnvironment,
+    LightningEnvironment,
+    SLURMEnvironment,
+    TorchElasticEnvironment,
+)
+from lightning.fabric.strategies import DDPStrategy
+
+from lightning_freq.distributed import interfaces, ranks, watchdog
+from lightning_freq.distributed.config import TrainerConfig
+from lightning_freq.distributed.gpus import check_gpu, choose_accelerator
+from lightning_freq.distributed.process import process_settings
+from lightning_freq.errors import InputError, RunError, some
+
+DEFAULT_PORT = "29500"
+_NCCL_MARGIN = timedelta(minutes=1)
+
+
+@dataclass(frozen=True)
+class Cluster:
+    accelerator: str
+    devices: int
+    nodes: int
+    environment: ClusterEnvironment
+    device: torch.device
+
+    @property
+    def world_size(self) -> int:
+        return self.devices * self.nodes
+
+
+@contextmanager
+def launched(config: TrainerConfig) -> Iterator[Cluster]:
+    """Inside, all processes are connected, so they can agree before any file is touched.
+
+    A Trainer made inside joins the process group that is made here, and so has its timeout.
+    """
+    accelerator = choose_accelerator(config.accelerator)
+    environment, devices, nodes = _find_launcher(config)
+    local_rank, on_cpu = environment.local_rank() if devices > 1 else 0, accelerator == "cpu"
+    device = torch.device("cpu") if on_cpu else torch.device("cuda", local_rank)
+    cluster = Cluster(accelerator, devices, nodes, environment, device)
+    with ExitStack() as stack:
+        stack.enter_context(process_settings(on_cpu=on_cpu, deterministic=config.deterministic))
+        if not on_cpu:
+            check_gpu(local_rank, devices)
+        stack.enter_context(torch.random.fork_rng([] if on_cpu else [local_rank]))
+        stack.enter_context(_plain_errors(local_rank))
+        if cluster.world_size > 1:
+            timeout = timedelta(minutes=config.timeout_minutes)
+            _connect(cluster, timeout)
+            stack.enter_context(watchdog.watched(timeout))
+        yield cluster
+
+
+def _connect(cluster: Cluster, timeout: timedelta) -> None:
+    if cluster.accelerator == "cuda":
+        _check_interface()
+    # NCCL's own watchdog aborts the process with a C++ trace, so ours must come first.
+    margin = _NCCL_MARGIN if cluster.accelerator == "cuda" else timedelta(0)
+    strategy = DDPStrategy(timeout=timeout + margin)
+    fabric = Fabric(
+        accelerator=cluster.accelerator,
+        devices=cluster.devices,
+        num_nodes=cluster.nodes,
+        strategy=strategy,
+        plugins=cluster.environment,
+    )
+    with interfaces.gloo_following_nccl():
+        fabric.launch()
+    ranks.gloo_group("values", timeout)
+    # Lightning answers the death of a process that it started by killing the rest without a word.
+    strategy.launcher.procs.clear()  # type: ignore[union-attr]
+
+
+@contextmanager
+def _plain_errors(local_rank: int) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise RunError(
+            "the device ran out of memory. In train, raise trainer.accumulate_grad_batches; "
+            "in eval, lower data.batch_size."
+        ) from error
+    except Exception as error:
+        # A node's first process speaks for it. A launcher that saw another one fail would kill
+        # the first before it has reported.
+        if local_rank > 0 and watchdog.ends_all(error):
+            raise SystemExit(0) from None
+        if watchdog.is_loss(error):
+            raise RunError(watchdog.describe_loss(error)) from error
+        kernel, found, _ = str(error).partition(" does not have a deterministic implementation")
+        if found:
+            raise InputError(
+                f"torch has no deterministic version of {kernel}, which this run needs. "
+                "Set trainer.deterministic=false."
+            ) from error
+        raise
+
+
+def outside_launcher() -> str | None:
+    """Who has started this process as one of several. In a SLURM job of one task, we do that."""
+    if TorchElasticEnvironment.detect():
+        return "torchrun"
+    return "srun" if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1 else None
+
+
+def _find_launcher(config: TrainerConfig) -> tuple[ClusterEnvironment, int, int]:
+    """The environment, the processes on each node, and the nodes."""
+    variables, name = os.environ, outside_launcher()
+    environment: ClusterEnvironment
+    if name == "torchrun":
+        environment = TorchElasticEnvironment()
+        devices = int(variables["LOCAL_WORLD_SIZE"])
+        nodes = int(variables["WORLD_SIZE"]) // devices
+    elif name == "srun":
+        if "SLURM_NTASKS_PER_NODE" not in variables:
+            raise InputError("give SLURM --ntasks-per-node, one for each GPU, and not --ntasks.")
+        environment = SLURMEnvironment(auto_requeue=False)
+        nodes = int(variables["SLURM_STEP_NUM_NODES"])
+        devices = int(variables["SLURM_STEP_NUM_TASKS"]) // nodes
+    else:
+        nodes = config.num_nodes or 1
+        if nodes > 1:
+            _check_rendezvous(nodes)
+        return LightningEnvironment(), config.devices or 1, nodes
+    for key, asked, found in (
+        ("devices", config.devices, devices),
+        ("num_nodes", config.num_nodes, nodes),
+    ):
+        if asked not in (None, found):
+            raise InputError(f"trainer.{key}={asked}, but {name} started {found}. Leave it out.")
+    return environment, devices, nodes
+
+
+def _check_rendezvous(nodes: int) -> None:
+    node = os.environ.get("NODE_RANK", "")
+    if "MASTER_ADDR" not in os.environ or not node.isdecimal() or int(node) >= nodes:
+        raise InputError(
+            f"trainer.num_nodes={nodes} needs MASTER_ADDR, the address of node 0, and on each "
+            f"node its NODE_RANK from 0 to {nodes - 1}. Set them, or start with torchrun or srun."
+        )
+    # Lightning would pick a random port, and another on each node.
+    os.environ.setdefault("MASTER_PORT", DEFAULT_PORT)
+
+
+def _check_interface() -> None:
+    rule = os.environ.get("NCCL_SOCKET_IFNAME")
+    if rule and not interfaces.chosen_by(rule, names := interfaces.interfaces()):
+        raise InputError(
+            f"NCCL_SOCKET_IFNAME={rule} fits no network interface of this node, which has "
+            f"{some(names)}. Correct it, or unset it."
+        )

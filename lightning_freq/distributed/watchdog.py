@@ -1,0 +1,89 @@
+"""Ends a process when another process of its run has gone.
+
+NCCL does not notice. A survivor waits for its GPU, where no exception can reach it, and holds
+its allocation until the timeout. So a thread of each process keeps in touch with the others.
+"""
+
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from lightning_freq.distributed import ranks
+from lightning_freq.errors import EXIT_FAILED, Interrupted
+
+_SECONDS_BETWEEN_BEATS = 1
+_SECONDS_TO_NOTICE = 10
+_RUNNING, _DONE, _FAILED = range(3)
+_SIGNS = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "gloo", "NCCL")
+
+
+def is_loss(error: BaseException) -> bool:
+    """Whether this is torch's way of saying that an exchange between processes broke off."""
+    return isinstance(error, dist.DistError) or (
+        type(error) is RuntimeError and any(sign in str(error) for sign in _SIGNS)
+    )
+
+
+def describe_loss(cause: object) -> str:
+    first_line = str(cause).partition("\n")[0]
+    return (
+        "another process of this run has ended or cannot be reached; its own output says "
+        f"why. Repeat the command to resume. ({first_line[:200]})"
+    )
+
+
+def ends_all(error: BaseException) -> bool:
+    """Whether every process raises this error, so that none is left waiting."""
+    return isinstance(error, Interrupted) or ranks.is_shared(error)
+
+
+@contextmanager
+def watched(timeout: timedelta) -> Iterator[None]:
+    heartbeat = _Heartbeat(ranks.gloo_group("heartbeat", timeout))
+    heartbeat.start()
+    try:
+        yield
+    except BaseException as error:
+        heartbeat.leave(_DONE if ends_all(error) else _FAILED)
+        if not ends_all(error) and dist.get_backend() == "nccl":
+            # NCCL's orderly shutdown at exit would wait for the others.
+            dist.distributed_c10d._abort_process_group()
+        raise
+    heartbeat.leave(_DONE)
+
+
+class _Heartbeat(threading.Thread):
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        super().__init__(name="heartbeat", daemon=True)
+        self._group, self._state = group, _RUNNING
+        self._left = threading.Event()
+
+    def leave(self, state: int) -> None:
+        self._state = state
+        self._left.set()
+        self.join()
+
+    def run(self) -> None:
+        cause = self._beat()
+        # Unless it is stuck, the main thread meets the loss too, and ends in good order.
+        if cause and not self._left.wait(_SECONDS_TO_NOTICE):
+            print(f"error: {describe_loss(cause)}", file=sys.stderr, flush=True)
+            os._exit(EXIT_FAILED)
+
+    def _beat(self) -> str | None:
+        """Until some process leaves. Returns the cause if it failed, died or fell silent."""
+        while True:
+            self._left.wait(_SECONDS_BETWEEN_BEATS)
+            worst = torch.tensor(self._state)
+            try:
+                dist.all_reduce(worst, dist.ReduceOp.MAX, self._group)
+            except RuntimeError as error:
+                return str(error)
+            if worst != _RUNNING:
+                return "it raised an error" if worst == _FAILED else None

@@ -1,0 +1,182 @@
+"""Loads a classifier from a name, a run or a file of weights."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from os import PathLike, fspath
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from lightning_freq.errors import InputError, warn
+from lightning_freq.models.classifier import Classifier, ModelSpec
+from lightning_freq.models.config import ModelConfig, as_hearsay, is_code
+from lightning_freq.models.fitting import fill, fitted, tensors_of
+from lightning_freq.models.providers.base import RECIPE_SIZE, Loader, Options
+from lightning_freq.models.providers.registry import loader_for
+from lightning_freq.models.providers.timm import Timm, is_timm_name
+from lightning_freq.models.weight_files import read_weight_file
+from lightning_freq.models.weights import choose_weights, unwrapped
+from lightning_freq.store.checkpoints import VERSION_KEY, Checkpoint
+from lightning_freq.store.run_folder import RunFolder
+
+_WEIGHT_SUFFIXES = (".ckpt", ".pt", ".pt2", ".pth", ".th", ".bin", ".safetensors", ".tar")
+
+
+def load_classifier(
+    source: str | PathLike[str],
+    architecture: str | None = None,
+    *,
+    size: int | None = None,
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
+    weights: str | None = None,
+    args: Mapping[str, Any] | None = None,
+) -> Classifier:
+    """A classifier in eval mode that takes pixels in [0, 1]. It has no filter inside.
+
+    `source` is the name of a pretrained model, a run folder, a checkpoint, or a weights file for
+    the model named by `architecture`. Names and keywords are those of the `model` settings. The
+    result's `spec` gives its size, crop, normalisation, classes and training band.
+    """
+    is_path = architecture or not isinstance(source, str)
+    config = ModelConfig(
+        name=architecture if is_path else fspath(source),
+        checkpoint=fspath(source) if is_path else None,
+        mean=None if mean is None else list(map(float, mean)),
+        std=None if std is None else list(map(float, std)),
+        weights=weights,
+        args=dict(args or {}),
+    )
+    return load_configured(config, size)
+
+
+def load_configured(
+    config: ModelConfig, size: int | None, data_size: Callable[[], int] = lambda: RECIPE_SIZE
+) -> Classifier:
+    """`data_size` is asked where neither the user nor the model gives a size."""
+    name, path = config.name, config.checkpoint
+    if path is None and name is not None and _is_file_name(name):
+        name, path = None, name
+    file, content = None, None
+    if path is not None:
+        content = read_weight_file(file := weights_file(Path(path)))
+        if isinstance(content, dict) and VERSION_KEY in content:
+            if Path(path).expanduser().is_dir():
+                _mention_unfinished(content, file)
+            return _from_own(content, replace(config, name=name), size, str(file)).eval()
+    if name is None:
+        raise InputError(
+            f"{file} holds only weights. Name their architecture as model.name: a timm name, "
+            "torchvision:NAME or FILE.py:FACTORY."
+            if file
+            else "no model: give model.name=resnet18.a1_in1k, or model.checkpoint=RUN_FOLDER."
+        )
+    loader = loader_for(name)
+    size = size or (None if loader.knows_input else data_size())
+    options = Options(size=size, args=config.args)
+    if file is None:
+        if config.weights:
+            raise InputError("model.weights chooses within a file. Give model.checkpoint=FILE.")
+        backbone = loader.build(replace(options, pretrained=True))
+    else:
+        backbone, options = fitted(loader, options, content, config.weights, str(file))
+        if size not in (None, options.size):
+            backbone = loader.resized(backbone, options := replace(options, size=size))
+    spec = replace(loader.spec(backbone, options), **config.normalisation())
+    if not loader.knows_input and not (config.mean and config.std):
+        warn(
+            f"{spec.name} does not record its normalisation, so it is given mean {spec.mean} and "
+            f"deviation {spec.std}. Set model.mean and model.std to those of its training."
+        )
+    return loader.classifier(backbone, spec).eval()
+
+
+def from_checkpoint(checkpoint: Checkpoint, source: str | nn.Module | None = None) -> Classifier:
+    """`source` is the model's name as the user gave it, or a backbone to fill."""
+    if not isinstance(source, nn.Module):
+        return _from_own(checkpoint, ModelConfig(source), None, "the checkpoint")
+    _fill_from(checkpoint, source, None, "the checkpoint", type(source).__name__)
+    return Classifier(source, _stored_spec(checkpoint, "the checkpoint"))
+
+
+def weights_file(path: Path) -> Path:
+    """The file itself, or a run folder's last checkpoint."""
+    path = path.expanduser()
+    return RunFolder(path).checkpoints.last if path.is_dir() else path
+
+
+def _is_file_name(name: str) -> bool:
+    if is_code(name) or name.startswith("transformers:"):
+        return False
+    return name.endswith(_WEIGHT_SUFFIXES) or Path(name).expanduser().exists()
+
+
+def _from_own(
+    checkpoint: Checkpoint, config: ModelConfig, size: int | None, file: str
+) -> Classifier:
+    stored = _stored_spec(checkpoint, file)
+    loader = _loader_of(checkpoint, stored, config.name, file)
+    options = Options(stored.outputs, stored.size, stored.grey, args=stored.args | config.args)
+    backbone = loader.build(options)
+    _fill_from(checkpoint, backbone, config.weights, file, loader.name)
+    spec = replace(stored, args=dict(options.args), code=loader.digest(), **config.normalisation())
+    if config.name is not None:
+        spec = replace(spec, name=loader.short_name())
+    if stored.code and (spec.code, _factory(spec)) != (stored.code, _factory(stored)):
+        warn(f"{loader.name} is not the same code as {stored.name} was when {file} was trained.")
+    if size and size != stored.size:
+        resized = loader.resized(backbone, replace(options, size=size))
+        if resized is not backbone:
+            backbone, spec = resized, replace(spec, size=size)
+    return loader.classifier(backbone, spec)
+
+
+def _factory(spec: ModelSpec) -> str:
+    return spec.name.rpartition(":")[2]
+
+
+def _stored_spec(checkpoint: Checkpoint, file: str) -> ModelSpec:
+    try:
+        return ModelSpec(**checkpoint["model"])
+    except (KeyError, TypeError) as error:
+        raise InputError(f"{file} is damaged: it does not describe its model.") from error
+
+
+def _loader_of(checkpoint: Checkpoint, stored: ModelSpec, named: str | None, file: str) -> Loader:
+    """The user's word counts for code, and for a network that only its own script can build."""
+    if is_code(stored.name):
+        typed = checkpoint.get("config", {}).get("model", {}).get("name") or ""
+        return loader_for(named or as_hearsay(typed if is_code(typed) else stored.name))
+    if named is not None and is_code(named):
+        return loader_for(named)
+    loader = loader_for(stored.name)
+    if isinstance(loader, Timm) and not is_timm_name(stored.name):
+        if named is None:
+            raise InputError(
+                f'{file} holds a "{stored.name}", which cannot be built from its name. Give '
+                "model.name=FILE.py:FACTORY, or in Python a backbone to fill."
+            )
+        return loader_for(named)
+    if named not in (None, stored.name):
+        raise InputError(
+            f'model.name is "{named}", but {file} holds "{stored.name}". Leave model.name out.'
+        )
+    return loader
+
+
+def _fill_from(
+    checkpoint: Checkpoint, backbone: nn.Module, wanted: str | None, file: str, name: str
+) -> None:
+    if wanted:
+        weights = choose_weights(checkpoint, tensors_of(backbone), wanted, file)
+    else:
+        weights = {unwrapped(key): value for key, value in checkpoint["state_dict"].items()}
+    fill(backbone, weights, f'{file} does not fit "{name}"')
+
+
+def _mention_unfinished(checkpoint: Checkpoint, file: Path) -> None:
+    if "config" in checkpoint and not checkpoint.get("finished"):
+        done, epochs = checkpoint["epoch"], checkpoint["config"]["train"]["epochs"]
+        if done < epochs:
+            warn(f"{file} is from an unfinished run: {done} of {epochs} epochs.")

@@ -1,0 +1,1 @@
+"""The sources of models. `registry.py` lists them."""

@@ -1,0 +1,1 @@
+"""Results for people: findings, tables, charts and pages."""

@@ -1,0 +1,146 @@
+"""A page of figures: written as one offline HTML file, shown in a notebook, or exported."""
+
+import base64
+import io
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import altair as alt
+import jinja2
+import pandas as pd
+import vl_convert
+from PIL import Image
+
+from lightning_freq.errors import InputError
+from lightning_freq.report.charts import Chart, specification
+from lightning_freq.report.tables import is_numeric, to_latex, with_ends_apart, write_csv
+from lightning_freq.store.files import replacing, write_text
+
+_VEGA_LITE = ".".join(alt.VEGALITE_VERSION.split(".")[:2])
+_PRINT_DPI = 300
+_TEMPLATES = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), autoescape=True)
+
+
+@dataclass(frozen=True)
+class Finding:
+    text: str
+    figure: str
+    """The name of the figure that shows it, if any."""
+    topic: str
+    command: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.text} {self.command}".strip()
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Figure:
+    """A chart with the numbers behind it, a picture, or else a table. With none, just its words."""
+
+    name: str
+    title: str
+    caption: str
+    table: pd.DataFrame = field(default_factory=pd.DataFrame)
+    chart: Chart = None
+    picture: Path | Image.Image | None = None
+    numbers: pd.DataFrame | None = None
+    """What CSV files hold, where `table` is formatted for reading."""
+    finding: str = ""
+    """A sentence with which a study's report leads the reader to this figure."""
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Write a chart as .pdf, .svg or .png, a table as .tex, or their numbers as .csv."""
+        file = Path(path).expanduser()
+        suffix = file.suffix.lower()
+        if suffix not in self.suffixes:
+            raise InputError(f'"{file}": expected a name that ends in {", ".join(self.suffixes)}.')
+        if suffix == ".csv":
+            write_csv(with_ends_apart(self.table) if self.numbers is None else self.numbers, file)
+        elif suffix == ".tex":
+            write_text(file, to_latex(self.table))
+        else:
+            content = _drawn(self.chart, suffix)
+            with replacing(file) as opened:
+                opened.write(content)
+        return file
+
+    @property
+    def suffixes(self) -> list[str]:
+        return [".csv", ".tex"] if self.chart is None else [".csv", ".pdf", ".svg", ".png"]
+
+    def __repr__(self) -> str:
+        return f"<Figure {self.name}: {self.title}>"
+
+    def _repr_html_(self) -> str:
+        return Page("", {}, [], [self]).for_notebook()
+
+
+@dataclass(frozen=True)
+class Page:
+    title: str
+    facts: Mapping[str, str]
+    warnings: Sequence[str]
+    figures: Sequence[Figure]
+    findings: Sequence[Finding] = ()
+
+    def write(self, path: Path) -> None:
+        views = [_view(figure, still=False) for figure in self.figures]
+        template = _TEMPLATES.get_template("page.html")
+        write_text(path, template.render(page=self, figures=views, vega=_vega_script()))
+
+    def for_notebook(self) -> str:
+        """HTML without scripts, which shows offline and in a notebook that is not trusted."""
+        views = [_view(figure, still=True) for figure in self.figures]
+        return _TEMPLATES.get_template("notebook.html").render(page=self, figures=views)
+
+    def export(self, folder: Path) -> None:
+        """Each chart as PDF, SVG and PNG, each table as LaTeX, and the numbers of both as CSV."""
+        for figure in self.figures:
+            for suffix in figure.suffixes if len(figure.table) else ():
+                figure.save(folder / f"{figure.name}{suffix}")
+
+
+def to_png(chart: Chart, dpi: int) -> bytes:
+    return vl_convert.vegalite_to_png(specification(chart), _VEGA_LITE, ppi=dpi)
+
+
+def _drawn(chart: Chart, suffix: str) -> bytes:
+    if suffix == ".png":
+        return to_png(chart, _PRINT_DPI)
+    if suffix == ".pdf":
+        return vl_convert.vegalite_to_pdf(specification(chart), _VEGA_LITE)
+    return vl_convert.vegalite_to_svg(specification(chart), _VEGA_LITE).encode()
+
+
+@cache
+def _vega_script() -> str:
+    return vl_convert.javascript_bundle("window.vegaEmbed = vegaEmbed;", _VEGA_LITE)
+
+
+def _view(figure: Figure, *, still: bool) -> dict[str, Any]:
+    view: dict[str, Any] = {"name": figure.name, "title": figure.title, "caption": figure.caption}
+    if figure.chart is not None and still:
+        view["picture"] = _address("svg+xml", _drawn(figure.chart, ".svg"))
+    elif figure.chart is not None:
+        view["chart"] = specification(figure.chart)
+    elif figure.picture is not None:
+        view["picture"] = _address("png", _png_bytes(figure.picture))
+    elif len(table := figure.table) > 0:
+        view["columns"] = [(name, is_numeric(table[name])) for name in table]
+        view["rows"] = table.astype(str).to_numpy().tolist()
+    return view
+
+
+def _png_bytes(picture: Path | Image.Image) -> bytes:
+    if isinstance(picture, Path):
+        return picture.read_bytes()
+    picture.save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+def _address(kind: str, content: bytes) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
