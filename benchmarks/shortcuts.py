@@ -13,9 +13,8 @@ from lightning_freq import BandFilter, load_config
 from lightning_freq.attacks.forward import predict
 from lightning_freq.commands.eval_data import labelled_images
 from lightning_freq.commands.eval_model import crop_for, prepare_model
-from lightning_freq.data.batches import CroppedImages
-from lightning_freq.data.evaluation_images import EvaluationImages
-from lightning_freq.evaluation.shortcuts.search import Level, Search, harm_of
+from lightning_freq.data.batches import CroppedImages, EvaluationImages
+from lightning_freq.evaluation.shortcuts import Level, Search, harm_of
 from lightning_freq.fp32 import exact_kernels
 from lightning_freq.report.terminal import print_table
 from lightning_freq.spectral import Band, Fill

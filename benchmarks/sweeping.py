@@ -13,9 +13,8 @@ from benchmarks import baselines
 from benchmarks.baselines import CHUNK, NORMALISE, SIZE, half_mask, usual_filter
 from benchmarks.contest import OURS, USUAL, Race, Setup, Work
 from lightning_freq.commands.eval_model import crop_for
-from lightning_freq.data.batches import CroppedImages
+from lightning_freq.data.batches import CroppedImages, EvaluationImages
 from lightning_freq.data.config import DataConfig
-from lightning_freq.data.evaluation_images import EvaluationImages
 from lightning_freq.data.sources.opening import evaluation_images
 from lightning_freq.evaluation.conditions import Condition
 from lightning_freq.evaluation.evaluator import Evaluator

@@ -1,13 +1,10 @@
 """Attacks on a band. They take N×C×H×W pixels in [0, 1] and any pixels-to-logits module."""
 
-from lightning_freq.attacks.apgd import APGD
-from lightning_freq.attacks.audit import Audit
 from lightning_freq.attacks.base import Attack
-from lightning_freq.attacks.black_box import BlackBoxAttack, FourierZOO
-from lightning_freq.attacks.pgd import FPGD, FPGDL
+from lightning_freq.attacks.black_box import BlackBoxAttack, FourierZOO, Square
+from lightning_freq.attacks.checks import Audit
+from lightning_freq.attacks.pgd import APGD, FPGD, FPGDL, StrictPGD
 from lightning_freq.attacks.result import AttackResult
-from lightning_freq.attacks.square import Square
-from lightning_freq.attacks.strict import StrictPGD
 from lightning_freq.attacks.thorough import ThoroughAttack
 
 METHODS: dict[str, type[Attack]] = {

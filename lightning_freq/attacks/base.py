@@ -10,13 +10,17 @@ from torch import Tensor, nn
 
 from lightning_freq.attacks.checks import check_labels, check_model, check_pixels
 from lightning_freq.attacks.forward import evaluating, predict
-from lightning_freq.attacks.loop import Loop
-from lightning_freq.attacks.losses import LOSSES, loss_name
+from lightning_freq.attacks.loop import Loop, State
+from lightning_freq.attacks.losses import (
+    LOSSES,
+    TARGET_RULES,
+    check_targets,
+    choose_targets,
+    loss_name,
+)
 from lightning_freq.attacks.noise import seeds_from_pixels
 from lightning_freq.attacks.norms import NORMS, Norm, norm_name
 from lightning_freq.attacks.result import AttackResult, Task
-from lightning_freq.attacks.state import State
-from lightning_freq.attacks.targets import TARGET_RULES, check_targets, choose_targets
 from lightning_freq.errors import InputError, check_choice, check_range
 from lightning_freq.fp32 import exact_kernels
 from lightning_freq.spectral import Band

@@ -1,11 +1,12 @@
-"""What an attack ascends: one value for each image, from N×classes logits of any type."""
+"""What an attack maximises, and the class that a targeted one aims for."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from lightning_freq.attacks.checks import check_labels
 from lightning_freq.errors import InputError, check_choice
 
 Loss = Callable[[Tensor, Tensor, Tensor | None], Tensor]
@@ -79,3 +80,28 @@ def _at(logits: Tensor, classes: Tensor) -> Tensor:
 
 def _without(logits: Tensor, classes: Tensor) -> Tensor:
     return logits.scatter(1, classes[:, None], -torch.inf)
+
+
+TARGET_RULES = ("likeliest", "least_likely", "random")
+
+
+def choose_targets(rule: str, logits: Tensor, labels: Tensor, seeds: Sequence[int]) -> Tensor:
+    """One wrong class for each image, from its clean logits or its own seed."""
+    classes = logits.shape[1]
+    if rule == "random":
+        draws = [
+            int(torch.randint(1, classes, (), generator=torch.Generator().manual_seed(seed + 2)))
+            for seed in seeds
+        ]
+        return (labels + labels.new_tensor(draws)) % classes
+    scores = logits if rule == "likeliest" else -logits
+    return scores.scatter(1, labels[:, None], -torch.inf).argmax(1)
+
+
+def check_targets(targets: Tensor, labels: Tensor, outputs: int) -> None:
+    check_labels(targets, len(labels), outputs, "targets")
+    if same := int((targets.cpu() == labels.cpu()).sum()):
+        raise InputError(
+            f"{same:,} of the targets equal their image's label: expected a wrong class for each. "
+            "Leave those images out."
+        )

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from torch import Tensor, nn
 
-from lightning_freq.attacks.audit import Audit, audit
+from lightning_freq.attacks.checks import Audit, audit
 from lightning_freq.spectral import Band
 
 NEVER = -1

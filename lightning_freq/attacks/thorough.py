@@ -1,31 +1,83 @@
-"""The thorough attack: a cascade that takes the worst case for each image."""
+"""The thorough attack: a cascade that takes the worst case for each image.
+
+A *rival* is a wrong class, and its *lead* is z_rival − z_label, which is negative on a clean
+image. Its *progress* is the share of that gap which the best attack so far has closed: at 1 the
+model is fooled. Neither order nor progress changes when the logits are scaled or shifted.
+"""
 
 import zlib
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from lightning_freq.attacks.audit import audit
 from lightning_freq.attacks.base import Attack
-from lightning_freq.attacks.black_box import BlackBoxAttack, FourierZOO
+from lightning_freq.attacks.black_box import BlackBoxAttack, FourierZOO, Square
+from lightning_freq.attacks.checks import DRAWS, Steadied, audit, find_habits
 from lightning_freq.attacks.forward import chunk_size, predict
-from lightning_freq.attacks.habits import DRAWS, Steadied, find_habits
-from lightning_freq.attacks.losses import is_wrong, margin
-from lightning_freq.attacks.projection import MAX_LEAK
+from lightning_freq.attacks.loop import State, at_best, keep_best
+from lightning_freq.attacks.losses import is_wrong, lead, margin
+from lightning_freq.attacks.pgd import StrictPGD
+from lightning_freq.attacks.projection import MAX_LEAK, long_step, make_feasible
 from lightning_freq.attacks.result import NEVER, AttackResult, Task
-from lightning_freq.attacks.square import Square
-from lightning_freq.attacks.stages import (
-    FIRST_STAGE,
-    GRADIENT_STAGES,
-    QUERY_STAGES,
-    Climb,
-    GradientStage,
-    QueryStage,
-)
-from lightning_freq.attacks.strict import StrictPGD
 from lightning_freq.errors import InputError, warn
 from lightning_freq.spectral import FULL, Band
+
+
+@dataclass(frozen=True)
+class GradientStage:
+    name: str
+    steps: int
+    rivals: int
+    """The most rivals of one image to try, closest first."""
+    least_progress: float | None = None
+    """Rivals with less progress than this are left out."""
+    tries_closest: bool = False
+    """Whether each image's closest rival is tried whatever its progress."""
+    restarts: int = 0
+    """The random starts for each rival, or 0 to start once from the clean image."""
+
+
+@dataclass(frozen=True)
+class QueryStage:
+    queries: int
+    least_share: float | None = None
+    """It sees the images on which queries have made this share of the gradients' progress."""
+
+
+# Set on the public ResNet-2B and no other model. There, a stage after the survey never raised an
+# image's progress by a fifth. The thresholds allow far more, for models that are less linear.
+FIRST_STAGE = GradientStage("runner_up", steps=5, rivals=1)
+GRADIENT_STAGES = (
+    GradientStage("survey", steps=4, rivals=9),
+    GradientStage("refine", steps=20, rivals=9, least_progress=0.4, tries_closest=True),
+    GradientStage("restarts", steps=40, rivals=3, least_progress=0.7, restarts=1),
+    GradientStage("last_mile", steps=100, rivals=2, least_progress=0.9, restarts=3),
+)
+# A few queries get a small part of what a true gradient gets. Where they keep up, it is masked.
+QUERY_STAGES = (QueryStage(33), QueryStage(330, least_share=0.5), QueryStage(5000, least_share=1.0))
+
+_MOMENTUM = {"linf": 0.5, "l2": 0.0}
+
+
+class Climb(StrictPGD):
+    """Raises one rival's lead. It returns the best iterate that counts."""
+
+    method = "thorough"
+
+    def objective(self, logits: Tensor, labels: Tensor, targets: Tensor | None) -> Tensor:
+        assert targets is not None
+        return lead(logits, labels, targets)
+
+    def step(self, state: State, gradient: Tensor, k: int) -> State:
+        state = keep_best(state) if self.counts(k) else state
+        momentum = self.ball.rescaled(gradient).add_(state["momentum"], alpha=_MOMENTUM[self.norm])
+        state = long_step(self, state | {"momentum": momentum}, momentum, 1 - k / self.steps)
+        return make_feasible(self, state) if k + 1 == self.steps else state
+
+    def finish(self, state: State) -> State:
+        return at_best(state)
+
 
 # Progress that rounding could explain, and a lead in progress that chance could not.
 _NO_PROGRESS, _CLEAR_LEAD = 1e-3, 0.1

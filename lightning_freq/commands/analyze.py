@@ -12,10 +12,10 @@ from lightning_freq.attacks import Attack
 from lightning_freq.commands.analyze_inputs import Subject, given_images, stored_images
 from lightning_freq.config import Config
 from lightning_freq.data.config import DataConfig
-from lightning_freq.data.loader_passes import seeded
+from lightning_freq.data.external.dataloader import seeded
 from lightning_freq.distributed import ranks
 from lightning_freq.errors import InputError, collected_doubts, nearest, some, warn
-from lightning_freq.evaluation.chance import with_chance_doubt
+from lightning_freq.evaluation.checks import with_chance_doubt
 from lightning_freq.evaluation.conditions import (
     Condition,
     Size,

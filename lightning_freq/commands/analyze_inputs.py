@@ -14,10 +14,10 @@ from lightning_freq.commands.eval_model import bare_spec, crop_for, data_size, p
 from lightning_freq.config import Config
 from lightning_freq.data.batches import CroppedImages, Loaded, default_workers, make_loader
 from lightning_freq.data.classes import imagenet_classes, readable
+from lightning_freq.data.external.dataloader import Reader
 from lightning_freq.data.external.dataset import dataset_of, head_outputs, reader_of
-from lightning_freq.data.loader_images import Reader
-from lightning_freq.data.small_images import evaluation_crop
 from lightning_freq.data.sources.opening import data_name
+from lightning_freq.data.transforms import evaluation_crop
 from lightning_freq.errors import InputError, warn
 from lightning_freq.models.classifier import Classifier, ModelSpec
 from lightning_freq.models.optimise import copy_of

@@ -11,14 +11,20 @@ import torch
 from lightning_freq.commands.eval_data import labelled_images
 from lightning_freq.commands.eval_model import data_size, prepare_model
 from lightning_freq.config import Config
-from lightning_freq.data.checks import Contrast, doubt_contrast, doubt_pretraining, doubt_size
+from lightning_freq.data.checks import (
+    UNREAD,
+    Contrast,
+    doubt_contrast,
+    doubt_pretraining,
+    doubt_size,
+    duplicates,
+    pixel_digest,
+)
 from lightning_freq.data.datamodule import DEFAULT_SIZE
 from lightning_freq.data.decode import DamagedImage
-from lightning_freq.data.duplicates import UNREAD, duplicates, pixel_digest
 from lightning_freq.data.image_set import ImageSet
-from lightning_freq.data.small_images import evaluation_crop
 from lightning_freq.data.sources.opening import align_classes, open_source
-from lightning_freq.data.transforms import CenterCrop
+from lightning_freq.data.transforms import CenterCrop, evaluation_crop
 from lightning_freq.errors import InputError, some, warn
 from lightning_freq.models.providers.python_file import UserCode
 from lightning_freq.report.terminal import Progress

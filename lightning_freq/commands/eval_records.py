@@ -6,8 +6,7 @@ import pyarrow.compute as pc
 from PIL import Image
 
 from lightning_freq.errors import InputError, warn
-from lightning_freq.evaluation.chance import with_chance_doubt
-from lightning_freq.evaluation.checks import with_attack_doubts
+from lightning_freq.evaluation.checks import with_attack_doubts, with_chance_doubt
 from lightning_freq.report import pictures
 from lightning_freq.report.tables import write_results
 from lightning_freq.results.aggregate import summarise

@@ -22,19 +22,18 @@ from lightning_freq.commands.lifecycle import (
     DEMO_NOTICE,
     claimed,
     conclude,
+    describe_launch,
     folder_name,
     say,
     tracked,
 )
-from lightning_freq.commands.provenance import describe_launch
 from lightning_freq.commands.show import draw_conditions
 from lightning_freq.config import Config
-from lightning_freq.data.batches import CroppedImages, default_workers
+from lightning_freq.data.batches import CroppedImages, EvaluationImages, default_workers
 from lightning_freq.data.classes import readable
-from lightning_freq.data.evaluation_images import EvaluationImages
 from lightning_freq.data.image_set import ImageSet
-from lightning_freq.data.small_images import evaluation_crop
 from lightning_freq.data.sources.opening import data_name
+from lightning_freq.data.transforms import evaluation_crop
 from lightning_freq.distributed import ranks, signals
 from lightning_freq.distributed.launch import Cluster, launched
 from lightning_freq.errors import InputError, collected_doubts, some, warn

@@ -1,17 +1,24 @@
 """What a training and an evaluation share: claiming a folder, logging to W&B, and the ending."""
 
 import logging
+import platform
 import re
+import subprocess
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
+from datetime import UTC, datetime
+from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import torch
 
 from lightning_freq.commands.identity import Origin
 from lightning_freq.config import Config
 from lightning_freq.distributed import ranks
+from lightning_freq.distributed.launch import Cluster
 from lightning_freq.errors import InputError, Interrupted
 from lightning_freq.report.report import run_page
 from lightning_freq.report.tables import write_results
@@ -102,3 +109,34 @@ def conclude(folder: RunFolder, config: Config) -> pd.DataFrame:
         return results
 
     return ranks.on_first(read)
+
+
+_PACKAGES = ("lightning_freq", "torch", "torchvision", "lightning", "timm", "numpy", "pillow")
+
+
+def describe_launch(cluster: Cluster, precision: str) -> dict[str, Any]:
+    on_gpu = cluster.accelerator == "cuda"
+    cpu = f"{platform.machine()} CPU ({torch.backends.cpu.get_cpu_capability()})"
+    return {
+        "time": datetime.now(UTC).isoformat(timespec="seconds"),
+        "versions": {"python": platform.python_version()} | {p: version(p) for p in _PACKAGES},
+        "commit": _commit(),
+        "hardware": torch.cuda.get_device_name() if on_gpu else cpu,
+        "nodes": cluster.nodes,
+        "devices": cluster.devices,
+        "threads": torch.get_num_threads(),
+        "precision": precision,
+    }
+
+
+def _commit() -> str | None:
+    """The checkout's commit, or None for an installed wheel."""
+    checkout = Path(__file__).parents[2]
+    if not (checkout / ".git").exists():
+        return None
+    command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    try:
+        output = subprocess.run(command, cwd=checkout, capture_output=True, text=True, check=False)
+    except FileNotFoundError:
+        return None
+    return output.stdout.strip() or None

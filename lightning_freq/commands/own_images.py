@@ -8,8 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lightning_freq.config import Config
-from lightning_freq.data.content import MEASURED_BYTES, checksums, followed
-from lightning_freq.data.image_set import ImageSet
+from lightning_freq.data.image_set import MEASURED_BYTES, ImageSet, checksums, followed
 from lightning_freq.distributed import ranks
 from lightning_freq.errors import InputError, some, warn
 from lightning_freq.models.classifier import ModelSpec

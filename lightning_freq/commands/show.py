@@ -11,17 +11,20 @@ from torch import Tensor, nn
 from lightning_freq.attacks.forward import predict
 from lightning_freq.commands.eval_model import crop_for, prepare_model
 from lightning_freq.config import Config
-from lightning_freq.data.batches import to_pixels
+from lightning_freq.data.batches import EvaluationBatch, to_pixels
 from lightning_freq.data.classes import readable
 from lightning_freq.data.datamodule import DEFAULT_SIZE
 from lightning_freq.data.decode import decode
-from lightning_freq.data.evaluation_images import EvaluationBatch
-from lightning_freq.data.small_images import SMALL_SIDES
-from lightning_freq.data.transforms import CenterCrop
+from lightning_freq.data.transforms import SMALL_SIDES, CenterCrop
 from lightning_freq.errors import InputError
-from lightning_freq.evaluation.conditions import Condition, attacks_in, evaluation_conditions
+from lightning_freq.evaluation.conditions import (
+    Condition,
+    attacks_in,
+    default_bands,
+    evaluation_conditions,
+    suited_bands,
+)
 from lightning_freq.evaluation.config import AttackConfig
-from lightning_freq.evaluation.default_bands import default_bands, suited_bands
 from lightning_freq.evaluation.examples import attack_examples, perturbed_examples
 from lightning_freq.evaluation.perturbations import Perturbation, parse
 from lightning_freq.report import pictures

@@ -12,18 +12,17 @@ from timm.layers import convert_sync_batchnorm
 
 from lightning_freq.commands.eval_data import training_doubts
 from lightning_freq.commands.format_1 import changes_as_begun
-from lightning_freq.commands.identity import Origin
+from lightning_freq.commands.identity import Origin, check_starting_weights, training_origin
 from lightning_freq.commands.lifecycle import (
     DEMO_NOTICE,
     claimed,
     conclude,
+    describe_launch,
     folder_name,
     say,
     tracked,
 )
-from lightning_freq.commands.provenance import describe_launch
 from lightning_freq.commands.trainer import UserParts, make_trainer
-from lightning_freq.commands.training_origin import check_starting_weights, training_origin
 from lightning_freq.config import Config, with_values
 from lightning_freq.data.classes import readable
 from lightning_freq.data.datamodule import DEFAULT_BATCH_SIZE, DEFAULT_SIZE, BandDataModule
@@ -33,17 +32,15 @@ from lightning_freq.distributed.config import accumulation, training_precision
 from lightning_freq.distributed.launch import Cluster, launched
 from lightning_freq.errors import InputError, Interrupted
 from lightning_freq.evaluation.conditions import training_conditions
-from lightning_freq.models.load import from_checkpoint
+from lightning_freq.models.load import classifier_to_train, from_checkpoint
 from lightning_freq.models.providers.registry import loader_for
-from lightning_freq.models.starting import classifier_to_train
 from lightning_freq.store.checkpoints import Checkpoint
 from lightning_freq.store.records import RecordInfo, StoredRecords
 from lightning_freq.store.run_folder import RunFolder
 from lightning_freq.training.callback import BandEvaluation
 from lightning_freq.training.config import recipe_of
-from lightning_freq.training.logging import RunLogger
+from lightning_freq.training.logging import RunLogger, RunProgress
 from lightning_freq.training.module import BandModule
-from lightning_freq.training.progress import RunProgress
 from lightning_freq.training.resume import Resuming, RunCheckpointIO
 
 DEFAULT_MODEL = "mobilenetv1_100"

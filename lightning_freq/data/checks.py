@@ -1,17 +1,18 @@
-"""Signs in the images themselves that a result will not mean what it seems to."""
+"""Faults that the images themselves show: a lost picture, a low resolution, duplicates."""
 
-from collections.abc import Sequence
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 import pyarrow.compute as pc
 from PIL import Image
 
 from lightning_freq.data.decode import HAD_16_BITS, HAD_ALPHA
-from lightning_freq.data.image_set import ImageSet
-from lightning_freq.data.sample import sample
-from lightning_freq.data.small_images import small_side
-from lightning_freq.errors import warn
+from lightning_freq.data.image_set import ImageSet, sample
+from lightning_freq.data.transforms import small_side
+from lightning_freq.errors import some, warn
 
 _FAINT_RANGE = 16
 _OUTLIERS = 0.001
@@ -112,3 +113,33 @@ def doubt_pretraining(images: ImageSet) -> None:
         f"{which} ImageNet training images. A model pretrained on ImageNet has seen them, so its "
         "accuracy here is too high. Use ImageNet's own validation images."
     )
+
+
+UNREAD = 0
+"""The digest of an image that could not be read."""
+
+
+def pixel_digest(image: Image.Image) -> int:
+    """The same for the same pixels, whatever the file's name, format or metadata."""
+    digest = hashlib.sha256(f"{image.size}".encode() + image.tobytes()).digest()
+    return int.from_bytes(digest[:8], signed=True)
+
+
+def duplicates(splits: Mapping[str, tuple[ImageSet, np.ndarray]]) -> Iterator[str]:
+    """A line for each group of identical images. Each split comes with its images' digests."""
+    table = pd.concat(
+        pd.DataFrame({"split": name, "row": range(len(images)), "digest": digests})
+        for name, (images, digests) in splits.items()
+    )
+    repeated = table[table["digest"].duplicated(keep=False) & (table["digest"] != UNREAD)]
+    for _, group in repeated.groupby("digest", sort=False):
+        ids, classes = [], set()
+        for split, row in zip(group["split"], group["row"], strict=True):
+            images = splits[split][0]
+            ids.append(images.ids[row].as_py())
+            classes.add(images.classes[images.labels[row]])
+        if group["split"].nunique() > 1:
+            also = " and two classes" * (len(classes) > 1)
+            yield f"identical images are in two splits{also}: {some(ids)}."
+        elif len(classes) > 1:
+            yield f"identical images are in two classes: {some(ids)}."

@@ -23,9 +23,8 @@ from lightning_freq.data.batches import (
 from lightning_freq.data.config import DataConfig
 from lightning_freq.data.image_set import ImageSet
 from lightning_freq.data.sampler import EpochSampler
-from lightning_freq.data.small_images import evaluation_crop, training_crop
 from lightning_freq.data.sources.opening import native_size, training_images
-from lightning_freq.data.transforms import CenterCrop
+from lightning_freq.data.transforms import CenterCrop, evaluation_crop, training_crop
 from lightning_freq.errors import InputError, collected_doubts, warn
 from lightning_freq.spectral import IMAGENET_MEAN, Band, BandFilter, Fill, parse_bands
 

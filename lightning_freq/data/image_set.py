@@ -1,8 +1,10 @@
-"""A labelled set of images, and the seeded ways to take a part of it."""
+"""A labelled set of images: the seeded ways to take a part of it, and its checksums."""
 
 import hashlib
 import zlib
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -12,6 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from PIL import Image
 
+from lightning_freq.data.decode import DamagedImage
 from lightning_freq.errors import InputError, some
 
 _ROWS_AT_ONCE = 1 << 16
@@ -110,3 +113,42 @@ def _rank_in_class(labels: np.ndarray, lots: np.ndarray) -> np.ndarray:
     rank = np.empty(len(labels), dtype=np.int64)
     rank[order] = np.arange(len(labels)) - np.searchsorted(ordered, ordered)
     return rank
+
+
+_IMAGES = 32
+
+
+def sample(images: ImageSet) -> Iterator[Image.Image]:
+    """Evenly spaced images. A damaged one is left for the run to report."""
+    rows = np.linspace(0, len(images) - 1, min(_IMAGES, len(images))).astype(int)
+    for name in images.ids.take(rows).to_pylist():
+        with suppress(DamagedImage):
+            yield images.read(name)
+
+
+MAX_FOLLOWED = 65_536
+TRAINING_BYTES, MEASURED_BYTES = 1_000_000_000, 8_000_000_000
+_SIZE_SAMPLES = 32
+# Threads wait for a network file system together, and hashing lets go of the interpreter.
+_THREADS, _IMAGES_A_TASK = 8, 256
+
+
+def followed(images: ImageSet, budget: int) -> list[str]:
+    """The ids whose content is checked at each start: all, or as many as `budget` bytes hold."""
+    sizes = [len(images.stored(name)) for name in _evenly(images, _SIZE_SAMPLES)]
+    return _evenly(images, min(MAX_FOLLOWED, budget * len(sizes) // max(1, sum(sizes))))
+
+
+def checksums(images: ImageSet, ids: Sequence[str]) -> np.ndarray:
+    def of_part(start: int) -> bytes:
+        part = ids[start : start + _IMAGES_A_TASK]
+        return b"".join(hashlib.sha256(images.stored(name)).digest()[:8] for name in part)
+
+    with ThreadPoolExecutor(_THREADS) as pool:
+        digests = b"".join(pool.map(of_part, range(0, len(ids), _IMAGES_A_TASK)))
+    return np.frombuffer(digests, "<i8")
+
+
+def _evenly(images: ImageSet, count: int) -> list[str]:
+    rows = np.linspace(0, len(images) - 1, max(1, min(count, len(images)))).round().astype(int)
+    return list(images.ids.take(rows).to_pylist())

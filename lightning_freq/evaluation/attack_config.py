@@ -8,9 +8,8 @@ from typing import Any
 from lightning_freq.attacks import BLACK_BOX_METHODS, METHODS, Attack, ThoroughAttack
 from lightning_freq.attacks.base import MAX_QUERIES, MAX_STEPS
 from lightning_freq.attacks.black_box import DEFAULT_QUERIES
-from lightning_freq.attacks.losses import loss_name
+from lightning_freq.attacks.losses import TARGET_RULES, loss_name
 from lightning_freq.attacks.norms import NORMS, norm_name
-from lightning_freq.attacks.targets import TARGET_RULES
 from lightning_freq.errors import InputError, check_choice, check_range
 from lightning_freq.evaluation.perturbations.attack import Attacked, MatchedNoise, Rounded
 from lightning_freq.evaluation.settings import MAX_IMAGES, as_lists

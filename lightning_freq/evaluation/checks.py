@@ -1,4 +1,4 @@
-"""Signs of false robustness that show only when conditions are compared (Carlini et al., 2019)."""
+"""Signs in the records that a figure misleads: false robustness, or a model at chance."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -88,3 +88,22 @@ def _clearly_more(first: pd.Series, second: pd.Series) -> bool:
 def _name(row: pd.Series) -> str:
     through = "" if row["band"] == "full" else f" on {row['band']} input"
     return f"{row['attack']} in {row['attack_band']}{through}"
+
+
+_MARGIN = 0.05
+
+
+def with_chance_doubt(records: Records, outputs: int, causes: str) -> Records:
+    """`causes` lists what to check, in the words of the caller's own settings."""
+    band = records.info.band
+    clean = records.table.filter((pc.field("band") == band) & (pc.field("family") == "clean"))
+    top1 = (clean["rank"].to_numpy() == 1).mean()
+    if top1 > 1 / outputs + _MARGIN:
+        return records
+    check = "Check" if band == "full" else f"If {band} should hold the class, check"
+    doubt = (
+        f"The model is at chance on clean images: {top1:.1%} with {outputs:,} outputs. "
+        f"{check} {causes}."
+    )
+    warnings = list(dict.fromkeys([*records.info.warnings, doubt]))
+    return replace(records, info=replace(records.info, warnings=warnings))

@@ -1,24 +1,28 @@
 """The evaluator: a model, a batch of images and conditions in, records out."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache, cached_property, partial
+from functools import cache, cached_property, lru_cache, partial
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from lightning_freq.attacks.checks import check_labels, check_model, check_pixels
-from lightning_freq.attacks.forward import evaluating
+from lightning_freq.attacks.forward import chunk_size, evaluating, input_gradient, logits_of
 from lightning_freq.errors import InputError, warn
 from lightning_freq.evaluation.conditions import Condition
-from lightning_freq.evaluation.images import Images, ImageSource, Others, Pairs
 from lightning_freq.evaluation.perturbations.base import Perturbation, Perturbed, sizes
-from lightning_freq.evaluation.readout import Columns, tables
-from lightning_freq.evaluation.scene import Batch, Scene
-from lightning_freq.evaluation.spectra import energy_kept, energy_shares, gradient_spectrum
+from lightning_freq.evaluation.scene import Batch, Images, ImageSource, Others, Pairs, Scene
 from lightning_freq.fp32 import exact_kernels
-from lightning_freq.spectral import Fill
+from lightning_freq.spectral import Band, Fill, radial_energy
+from lightning_freq.store.records import SCHEMA, concatenated
+
+Columns = dict[str, Any]
 
 
 @dataclass
@@ -120,3 +124,87 @@ def outcome(logits: Tensor, labels: Tensor) -> Columns:
         "confidence": logits.softmax(1).amax(1),
         "rank": rank.masked_fill(broken, max(logits.shape[1], 6)),
     }
+
+
+def tables(names: Sequence[Columns], measured: Sequence[Columns]) -> list[pa.Table]:
+    """A table for each condition's name and its images' values, all with the same columns."""
+    parts = list(map(_table, names, _on_host(measured)))
+    whole, ends = concatenated(parts), np.cumsum([len(part) for part in parts])
+    return [whole.slice(end - len(part), len(part)) for part, end in zip(parts, ends, strict=True)]
+
+
+def _on_host(measured: Sequence[Columns]) -> list[Columns]:
+    """Each copy to the host waits for the device, so all tensors of a type go in one."""
+    copies = [dict(columns) for columns in measured]
+    places = defaultdict(list)
+    for columns in copies:
+        for name, values in columns.items():
+            if isinstance(values, Tensor):
+                places[values.device, values.dtype].append((columns, name))
+    for (_, dtype), alike in places.items():
+        tensors = [columns[name].detach() for columns, name in alike]
+        joined = torch.cat([tensor.flatten() for tensor in tensors]).cpu()
+        joined = joined.float() if dtype.is_floating_point else joined
+        parts = joined.split([tensor.numel() for tensor in tensors])
+        for (columns, name), tensor, part in zip(alike, tensors, parts, strict=True):
+            columns[name] = part.view(tensor.shape).numpy()
+    return copies
+
+
+def _table(name: Mapping[str, Any], measured: Columns) -> pa.Table:
+    count = len(measured["image"])
+    columns = {key: pa.repeat(pa.scalar(value, _type(key)), count) for key, value in name.items()}
+    for key, values in measured.items():
+        rows = list(values) if getattr(values, "ndim", 1) > 1 else values
+        if key == "gradient_spectrum":
+            rows += [None] * (count - len(rows))
+        if len(rows) != count:
+            raise InputError(
+                f'perturbation "{name["attack"]}" gave {len(rows)} values of "{key}" for '
+                f"{count} images: expected one for each."
+            )
+        columns[key] = pa.array(rows, _type(key))
+    return pa.table(columns)
+
+
+def _type(column: str) -> pa.DataType | None:
+    return SCHEMA.field(column).type if column in SCHEMA.names else None
+
+
+def energy_shares(pixels: Tensor) -> Tensor:
+    """N×H×(W/2 + 1): each bin's share, with its mirror's, of the energy about the channel means.
+
+    It is NaN for an image of one colour.
+    """
+    parts = []
+    for part in pixels.split(chunk_size(pixels)):
+        # Taking off one pixel, unlike the mean, leaves exactly nothing of a flat channel.
+        spectrum = torch.fft.rfft2(part.float() - part[..., :1, :1].float())
+        parts.append((spectrum.real.square() + spectrum.imag.square()).sum(1))
+    power = torch.cat(parts)
+    power[:, 0, 0].zero_()
+    power[..., 1 : (pixels.shape[-1] + 1) // 2] *= 2
+    return power / power.sum((1, 2), keepdim=True)
+
+
+def energy_kept(shares: Tensor, band: Band, pixels: Tensor) -> Tensor:
+    """The part of each image's `energy_shares` that passes the band."""
+    return (shares * _squared_gain(band, *pixels.shape[-2:], shares.device)).sum((1, 2))
+
+
+@lru_cache(maxsize=256)
+def _squared_gain(band: Band, height: int, width: int, device: torch.device) -> Tensor:
+    return band.mask(height, width)[:, : width // 2 + 1].float().square().to(device)
+
+
+def gradient_spectrum(model: nn.Module, inputs: Tensor, labels: Tensor) -> Tensor:
+    """N×R: the share of the loss gradient's energy at each radius."""
+    spectra = []
+    size = chunk_size(inputs)
+    for part, part_labels in zip(inputs.split(size), labels.split(size), strict=True):
+        with torch.inference_mode(False), torch.enable_grad():
+            x = part.clone().requires_grad_()
+            logits = logits_of(model, x).float()
+            loss = F.cross_entropy(logits, part_labels.long().clone(), reduction="none")
+            spectra.append(radial_energy(input_gradient(loss, x)))
+    return torch.cat(spectra)

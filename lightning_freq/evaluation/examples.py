@@ -6,9 +6,8 @@ from torch import Tensor, nn
 
 from lightning_freq.attacks import Attack
 from lightning_freq.errors import InputError
-from lightning_freq.evaluation.images import Images, Others
 from lightning_freq.evaluation.perturbations import Perturbation
-from lightning_freq.evaluation.scene import Batch, Scene
+from lightning_freq.evaluation.scene import Batch, Images, Others, Scene
 from lightning_freq.spectral import Band, Fill
 
 

@@ -8,8 +8,8 @@ from lightning_freq.distributed import ranks, signals
 from lightning_freq.errors import Interrupted, collected_doubts
 from lightning_freq.evaluation.conditions import attacks_in
 from lightning_freq.evaluation.evaluator import Evaluator
-from lightning_freq.evaluation.images import Images
-from lightning_freq.evaluation.shortcuts.maps import with_maps
+from lightning_freq.evaluation.scene import Images
+from lightning_freq.evaluation.shortcuts import with_maps
 from lightning_freq.store.records import RecordInfo, Records, concatenated
 
 

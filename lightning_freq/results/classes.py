@@ -5,9 +5,8 @@ from collections.abc import Iterable
 import numpy as np
 import pandas as pd
 
-from lightning_freq.results.aggregate import FIRST_KEYS, LATER_KEYS, with_top1
+from lightning_freq.results.aggregate import FIRST_KEYS, LATER_KEYS, LastEpoch, with_top1
 from lightning_freq.results.keys import SINUSOID
-from lightning_freq.results.outcomes import LastEpoch
 from lightning_freq.results.statistics import exact_interval
 from lightning_freq.store.records import AnyRecords, RecordInfo
 

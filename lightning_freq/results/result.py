@@ -10,7 +10,7 @@ import pandas as pd
 from PIL import Image
 
 from lightning_freq.errors import InputError
-from lightning_freq.results.aggregate import aggregate, budget_curve, by_epoch, by_stage
+from lightning_freq.results.aggregate import Outcomes, aggregate, budget_curve, by_epoch, by_stage
 from lightning_freq.results.classes import per_class
 from lightning_freq.results.keys import (
     ATTACK,
@@ -22,7 +22,6 @@ from lightning_freq.results.keys import (
     keys_of,
 )
 from lightning_freq.results.metrics import gradient_spectra
-from lightning_freq.results.outcomes import Outcomes
 from lightning_freq.results.shortcuts import shortcut_rates
 from lightning_freq.results.statistics import Correct
 from lightning_freq.store.records import AnyRecords, RecordInfo, Records, StoredRecords

@@ -1,10 +1,17 @@
 """Bands, the filter and spectra. Radii are in cycles per image."""
 
 from lightning_freq.spectral.band import Band
-from lightning_freq.spectral.filter import IMAGENET_MEAN, BandFilter, Fill, keep_band
+from lightning_freq.spectral.filter import (
+    IMAGENET_MEAN,
+    BandFilter,
+    Fill,
+    keep_band,
+    leak,
+    log_spectrum,
+    radial_energy,
+)
 from lightning_freq.spectral.masks import FULL
 from lightning_freq.spectral.names import parse_bands, without_files
-from lightning_freq.spectral.spectrum import leak, log_spectrum, radial_energy
 
 __all__ = [
     "FULL",

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_freq.errors import InputError, warn
-from lightning_freq.spectral.band import Band, SortKey
-from lightning_freq.spectral.bins import mirrored
+from lightning_freq.spectral.band import Band, SortKey, mirrored
 
 NAME = r"array-[0-9a-f]{12}"
 MAX_SIDE = 4096

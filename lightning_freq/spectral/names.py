@@ -10,11 +10,7 @@ from lightning_freq.errors import InputError
 from lightning_freq.spectral import array_mask
 from lightning_freq.spectral.array_mask import ArrayMask
 from lightning_freq.spectral.band import Band
-from lightning_freq.spectral.equal_ring import EqualRing
-from lightning_freq.spectral.masks import FULL, Ring
-from lightning_freq.spectral.random_mask import RandomMask
-from lightning_freq.spectral.smooth import SmoothRing
-from lightning_freq.spectral.wedge import Wedge
+from lightning_freq.spectral.masks import FULL, EqualRing, RandomMask, Ring, SmoothRing, Wedge
 
 MAX_BANDS_IN_RANGE = 1000
 

@@ -1,6 +1,7 @@
 """Reads a study's YAML file, and expands it into runs. docs/studies.md describes the file."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,14 +11,15 @@ from omegaconf import OmegaConf
 from lightning_freq.commands.format_1 import old_preset
 from lightning_freq.commands.lifecycle import folder_name
 from lightning_freq.config import build, find_file, read_layers
-from lightning_freq.data.sources.opening import data_name
+from lightning_freq.data.config import DataConfig
+from lightning_freq.data.datamodule import DEFAULT_SIZE
+from lightning_freq.data.sources.opening import data_name, native_size
 from lightning_freq.errors import InputError, check_choice
 from lightning_freq.models.config import check_named_by_user, is_code
 from lightning_freq.parsing import Setting, as_list, flatten, read_yaml
 from lightning_freq.store.masks import pinned
 from lightning_freq.store.run_folder import RunFolder
 from lightning_freq.studies.figures import FIGURES
-from lightning_freq.studies.image_size import image_side
 from lightning_freq.studies.lists import PLACEHOLDER, Lists, filled, study_lists
 
 MAX_RUNS = 2000
@@ -232,3 +234,31 @@ def _mentions_item(settings: Any) -> bool:
 
 def _run_name(group: str, item: str, seed: int) -> str:
     return folder_name(*filter(None, [group, item, f"seed{seed}"]))
+
+
+def image_side(data: DataConfig, given_models: Sequence[str] | None) -> int:
+    """`given_models` is None for a study that trains its own. Of several sizes, the least."""
+    if data.size:
+        return data.size
+    if given_models is None:
+        return _side_of_data(data)
+    return min((_side_of_model(name, data) for name in given_models), default=DEFAULT_SIZE)
+
+
+def _side_of_model(name: str, data: DataConfig) -> int:
+    path = Path(name.partition(":")[0]).expanduser()
+    if not path.exists():
+        # Pretrained weights have a size of their own, which is near the default.
+        return DEFAULT_SIZE
+    run = RunFolder(path.parent.parent if path.is_file() else path)
+    stored = read_layers([run.config]) if run.manifest.is_file() else []
+    settings = {key: value for key, value, _ in stored}
+    size = settings.get("data.size", "")
+    return int(size) if size.isdigit() else _side_of_data(data)
+
+
+def _side_of_data(data: DataConfig) -> int:
+    # A study can be listed where its data is not. Running it reports what is wrong with the data.
+    with suppress(InputError):
+        return native_size(data) or DEFAULT_SIZE
+    return DEFAULT_SIZE

@@ -6,7 +6,7 @@ from itertools import product
 from typing import Any
 
 from lightning_freq.errors import InputError, check_choice, nearest
-from lightning_freq.evaluation.default_bands import suited_bands
+from lightning_freq.evaluation.conditions import suited_bands
 from lightning_freq.parsing import Setting, as_list
 from lightning_freq.spectral import FULL, parse_bands
 

@@ -18,7 +18,7 @@ from lightning_freq.data.datamodule import DEFAULT_SIZE
 from lightning_freq.data.sources.opening import open_source
 from lightning_freq.errors import InputError, collected_doubts
 from lightning_freq.models.config import ModelConfig
-from lightning_freq.models.starting import fingerprint
+from lightning_freq.models.load import fingerprint
 from lightning_freq.store.files import write_text
 from lightning_freq.store.identity import MEASURED, TRAINED_ON
 from lightning_freq.store.run_folder import RunFolder

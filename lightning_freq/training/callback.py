@@ -12,7 +12,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from PIL import Image
 from torch import nn
 
-from lightning_freq.data.loader_passes import seeded
+from lightning_freq.data.external.dataloader import seeded
 from lightning_freq.distributed import ranks
 from lightning_freq.errors import collected_doubts, warn
 from lightning_freq.evaluation.conditions import training_conditions

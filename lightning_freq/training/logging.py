@@ -1,17 +1,23 @@
-"""The Lightning logger of a run: whatever is logged goes to metrics.csv and to W&B."""
+"""What a training run logs and shows: metrics.csv, W&B and its progress."""
 
+import logging
 import math
+import time
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
+from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.loggers import Logger
 
+from lightning_freq.data.datamodule import BandDataModule
 from lightning_freq.distributed import ranks
 from lightning_freq.errors import RunError
+from lightning_freq.report.terminal import Progress
 from lightning_freq.store.metrics import EVALUATED, Logged, MetricsFile
 from lightning_freq.tracking.tracker import Tracker
 from lightning_freq.training.callback import BandEvaluation
+from lightning_freq.training.module import is_logged_step
 
 
 class RunLogger(Logger):
@@ -74,3 +80,86 @@ def check_finite(loss: float, step: int) -> None:
             f"the loss became {'NaN' if math.isnan(loss) else 'infinite'} by step {step:,}. "
             "Lower train.lr, set trainer.gradient_clip_val, or use trainer.precision=32-true."
         )
+
+
+log = logging.getLogger(__name__)
+
+
+class RunProgress(Callback):
+    """Must come after the evaluation, whose result it prints."""
+
+    def __init__(self, data: BandDataModule, evaluation: BandEvaluation) -> None:
+        self._data, self._evaluation = data, evaluation
+        self._bar: Progress | None = None
+        self._steps, self._seconds = 0, 0.0
+        """Since the speed was last logged."""
+        self._last_step_at = 0.0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"steps": self._steps, "seconds": self._seconds}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._steps, self._seconds = state_dict["steps"], state_dict["seconds"]
+
+    def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        if self._bar is None:
+            steps = self._data.steps_per_epoch
+            done = trainer.global_step - trainer.current_epoch * steps
+            shown = trainer.is_global_zero
+            self._bar = Progress(_title(trainer), steps, "steps", done=done, shown=shown)
+            self._last_step_at = time.perf_counter()
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if self._bar is None or (batch_idx + 1) % trainer.accumulate_grad_batches:
+            return
+        now, status = time.perf_counter(), None
+        self._steps, self._seconds = self._steps + 1, self._seconds + now - self._last_step_at
+        self._last_step_at = now
+        if is_logged_step(trainer, batch_idx):
+            status = f"{self._log_speed(pl_module):.0f} images/s"
+            if (loss := trainer.callback_metrics.get("train/loss")) is not None:
+                status = f"loss {loss:.3f}, {status}"
+        self._bar.advance(status=status)
+        if trainer.is_last_batch:
+            self._close()
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
+        self._close()
+        if self._steps:
+            self._log_speed(pl_module)
+        if trainer.is_global_zero:
+            log.info(f"{_title(trainer)}: {_summary(self._evaluation.metrics)}")
+
+    def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
+        self._close()
+
+    def _log_speed(self, module: Any) -> float:
+        speed = self._steps * self._data.batch_size / self._seconds
+        self._steps, self._seconds = 0, 0.0
+        module.log("train/images_per_second", speed)
+        if self._data.config.skip_damaged:
+            module.log("train/skipped", float(sum(ranks.gather(self._data.skipped))))
+        return speed
+
+    def _close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+        self._bar = None
+
+
+def _title(trainer: Trainer) -> str:
+    return f"Epoch {trainer.current_epoch + 1}/{trainer.max_epochs}"
+
+
+def _summary(metrics: dict[str, float]) -> str:
+    line = f"top-1 {metrics['val/top1']:.1%} on {metrics['val/images']:,.0f} images"
+    attacked = [
+        f"{metrics[name]:.1%} {side} the band"
+        for name, side in (("val/attack_in", "inside"), ("val/attack_out", "outside"))
+        if name in metrics
+    ]
+    if attacked:
+        line += f"; attacked, {' and '.join(attacked)} on {metrics['val/attacked_images']:,.0f}"
+    return line

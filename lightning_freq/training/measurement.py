@@ -8,9 +8,8 @@ import torch
 from PIL import Image
 from torch import nn
 
-from lightning_freq.data.evaluation_images import EvaluationBatch, EvaluationImages
-from lightning_freq.data.external.dataloader import first_batch, survey
-from lightning_freq.data.loader_images import LoaderImages, Reader
+from lightning_freq.data.batches import EvaluationBatch, EvaluationImages
+from lightning_freq.data.external.dataloader import LoaderImages, Reader, first_batch, survey
 from lightning_freq.distributed import ranks
 from lightning_freq.errors import InputError
 from lightning_freq.evaluation.checks import with_attack_doubts

@@ -11,7 +11,7 @@ from lightning_freq.data.datamodule import DEFAULT_SIZE, BandDataModule
 from lightning_freq.errors import InputError
 from lightning_freq.models.classifier import Classifier, ModelSpec, check_runs_at
 from lightning_freq.models.config import ModelConfig
-from lightning_freq.models.starting import classifier_to_train
+from lightning_freq.models.load import classifier_to_train
 from lightning_freq.spectral import Band
 
 _DEFAULT_CLASSES = 1000

@@ -1,12 +1,13 @@
 """The optimiser and its schedule."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
-from torch import nn, optim
+import torch
+from torch import Tensor, nn, optim
 
 from lightning_freq.training.config import TrainConfig
-from lightning_freq.training.muon import Muon
 
 _REFERENCE_BATCH = 512
 
@@ -45,3 +46,64 @@ def make_optimizer(backbone: nn.Module, config: TrainConfig, rate: float) -> opt
     if config.optimizer == "sgd":
         return optim.SGD(groups, rate, momentum=config.momentum, foreach=True)
     return optim.AdamW(groups, rate, betas=(config.momentum, 0.999), foreach=True)
+
+
+_ADAMW_RMS = 0.2
+_POLYNOMIAL, _ITERATIONS = (3.4445, -4.775, 2.0315), 5
+_SECOND_MOMENTUM, _TINY = 0.999, 1e-8
+
+
+class Muon(optim.Optimizer):
+    """Muon (Jordan et al., 2024), scaled as by Liu et al. (2025) so that it takes AdamW's rates.
+
+    Groups with `matrices=True` step along their orthogonalised momentum, and others as AdamW.
+    torch's own Muon takes no convolutions. It and timm's both work in bf16, which on a CPU without
+    those instructions takes longer than a small network's whole step.
+    """
+
+    def __init__(self, groups: list[dict[str, Any]], lr: float, momentum: float) -> None:
+        defaults = {"lr": lr, "momentum": momentum, "weight_decay": 0.0, "matrices": False}
+        super().__init__(groups, defaults)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = closure() if closure else None
+        with torch.no_grad():
+            for group in self.param_groups:
+                direction_of = _muon if group["matrices"] else _adam
+                for weight in group["params"]:
+                    if weight.grad is not None:
+                        direction = direction_of(weight.grad, self.state[weight], group["momentum"])
+                        weight.mul_(1 - group["lr"] * group["weight_decay"])
+                        weight.sub_(direction, alpha=group["lr"])
+        return loss
+
+
+def _muon(gradient: Tensor, state: dict[str, Any], momentum: float) -> Tensor:
+    if not state:
+        state["mean"] = torch.zeros_like(gradient)
+    mean = state["mean"].lerp_(gradient, 1 - momentum)
+    matrix = gradient.lerp(mean, momentum).flatten(1).float()  # Nesterov's look ahead.
+    scale = _ADAMW_RMS * max(matrix.shape) ** 0.5
+    return (scale * _orthogonalised(matrix)).reshape(gradient.shape)
+
+
+def _orthogonalised(matrix: Tensor) -> Tensor:
+    """Newton-Schulz: the same singular vectors, with singular values of about 0.7 to 1.2."""
+    if len(matrix) > matrix.shape[1]:
+        return _orthogonalised(matrix.T).T
+    linear, cubic, quintic = _POLYNOMIAL
+    matrix = matrix / (matrix.norm() + _TINY)
+    for _ in range(_ITERATIONS):
+        gram = matrix @ matrix.T
+        matrix = linear * matrix + (cubic * gram + quintic * gram @ gram) @ matrix
+    return matrix
+
+
+def _adam(gradient: Tensor, state: dict[str, Any], momentum: float) -> Tensor:
+    if not state:
+        state.update(step=0, mean=torch.zeros_like(gradient), square=torch.zeros_like(gradient))
+    state["step"] += 1
+    mean = state["mean"].lerp_(gradient, 1 - momentum)
+    square = state["square"].lerp_(gradient.square(), 1 - _SECOND_MOMENTUM)
+    spread = (square / (1 - _SECOND_MOMENTUM ** state["step"])).sqrt()
+    return mean / (1 - momentum ** state["step"]) / (spread + _TINY)

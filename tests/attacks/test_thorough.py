@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from lightning_freq import FPGD, ResultWarning, StrictPGD, ThoroughAttack
-from lightning_freq.attacks import stages, thorough
+from lightning_freq.attacks import thorough
 from tests import reference, tiny
 from tests.attacks.test_guards import Apply
 from tests.attacks.test_methods import linear
@@ -33,7 +33,7 @@ def exactly_robust(model, images, labels, band, eps, order):
 @pytest.fixture
 def few_queries(monkeypatch):
     """For models so small that the last search needs a tenth of its queries."""
-    fewer = (*stages.QUERY_STAGES[:-1], stages.QueryStage(500, least_share=1.0))
+    fewer = (*thorough.QUERY_STAGES[:-1], thorough.QueryStage(500, least_share=1.0))
     monkeypatch.setattr(thorough, "QUERY_STAGES", fewer)
 
 
@@ -84,7 +84,7 @@ def test_a_stage_that_breaks_a_promise_fools_nothing(monkeypatch):
     model = linear(8, 4)
     images, labels = mid_grey(model, 16)
     honest = ThoroughAttack(eps=0.005)(model, images, labels)
-    monkeypatch.setattr(stages.Climb, "clip", lambda self, x, state: x)
+    monkeypatch.setattr(thorough.Climb, "clip", lambda self, x, state: x)
     cheating = ThoroughAttack(eps=0.005)(model, images, labels)
     assert cheating.audit.linf.max() < 0.005 + 1e-6
     assert cheating.robust.sum() >= honest.robust.sum() > 0

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from lightning_freq import FPGD, InputError, ResultWarning, evaluate, load_config
-from lightning_freq.data.evaluation_images import EvaluationBatch
+from lightning_freq.data.batches import EvaluationBatch
 from lightning_freq.evaluation.checks import with_attack_doubts
 from lightning_freq.evaluation.conditions import evaluation_conditions
 from lightning_freq.evaluation.config import AttackConfig, EvalConfig

@@ -1,7 +1,7 @@
 import pytest
 
 from lightning_freq.config import build
-from lightning_freq.evaluation.default_bands import default_bands
+from lightning_freq.evaluation.conditions import default_bands
 from lightning_freq.parsing import from_argument, shipped
 from lightning_freq.spectral import parse_bands
 from lightning_freq.studies.definition import load_study

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from lightning_freq import FPGD, FPGDL, Band, BandFilter, InputError, ResultWarning
-from lightning_freq.data.evaluation_images import EvaluationBatch
+from lightning_freq.data.batches import EvaluationBatch
 from lightning_freq.evaluation.conditions import (
     Condition,
     evaluation_conditions,
@@ -13,7 +13,7 @@ from lightning_freq.evaluation.conditions import (
 )
 from lightning_freq.evaluation.config import AttackConfig, EvalConfig
 from lightning_freq.evaluation.evaluator import Evaluator
-from lightning_freq.evaluation.perturbations.sinusoid import grid
+from lightning_freq.evaluation.perturbations.noise import grid
 from tests import reference, tiny
 
 LOW = Band.parse("lp5")

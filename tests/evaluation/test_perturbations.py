@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_freq import FPGD, Band, InputError, load_config
 from lightning_freq.config import Config
-from lightning_freq.data.loader_images import LoaderImages, Reader
+from lightning_freq.data.external.dataloader import LoaderImages, Reader
 from lightning_freq.evaluation.conditions import (
     Condition,
     evaluation_conditions,

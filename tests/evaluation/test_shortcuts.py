@@ -12,7 +12,7 @@ from torch import nn
 from lightning_freq import Band, InputError, analyze, evaluate, load_config, load_run, train
 from lightning_freq.data.sources.demo import cue_bin
 from lightning_freq.errors import Interrupted
-from lightning_freq.evaluation.shortcuts.search import Level, Search, harm_of
+from lightning_freq.evaluation.shortcuts import Level, Search, harm_of
 from lightning_freq.parsing import from_argument
 from lightning_freq.studies.definition import load_study
 from tests import tiny

@@ -14,10 +14,9 @@ from lightning_freq import FPGD, InputError, load_classifier
 from lightning_freq.commands.eval_model import crop_for
 from lightning_freq.models.classifier import Classifier
 from lightning_freq.models.config import ModelConfig
-from lightning_freq.models.load import from_checkpoint
+from lightning_freq.models.load import classifier_to_train, from_checkpoint
 from lightning_freq.models.optimise import frozen_copy
 from lightning_freq.models.providers.timm import create_backbone, describe
-from lightning_freq.models.starting import classifier_to_train
 
 
 def test_mobilenetv1_has_the_papers_size_and_takes_any_width():

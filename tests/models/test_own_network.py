@@ -20,9 +20,8 @@ from lightning_freq import (
 from lightning_freq.commands.eval_model import prepare_model
 from lightning_freq.models.classifier import Classifier, ModelSpec
 from lightning_freq.models.config import ModelConfig
-from lightning_freq.models.load import from_checkpoint
+from lightning_freq.models.load import classifier_to_train, fingerprint, from_checkpoint
 from lightning_freq.models.optimise import frozen_copy
-from lightning_freq.models.starting import classifier_to_train, fingerprint
 from lightning_freq.parsing import Setting
 from lightning_freq.studies.definition import load_study
 from tests import tiny

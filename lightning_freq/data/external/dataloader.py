@@ -3,26 +3,202 @@
 With several processes, every one of them must call `survey`.
 """
 
+import copy
 import hashlib
-from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
-from contextlib import closing
-from dataclasses import dataclass, replace
+import random
+from collections import defaultdict, deque
+from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor
-from torch.utils.data import BatchSampler, Subset, default_collate
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Subset, default_collate
 
-from lightning_freq.data.batches import CroppedImages
-from lightning_freq.data.evaluation_images import EvaluationBatch, EvaluationImages
-from lightning_freq.data.external.batches import collate_samples
+from lightning_freq.data.batches import CroppedImages, EvaluationBatch, EvaluationImages
+from lightning_freq.data.external.batches import collate_samples, read_batch
 from lightning_freq.data.image_set import balanced_order, draw_lots
-from lightning_freq.data.loader_images import LoaderImages, Reader, Slot
-from lightning_freq.data.loader_passes import Groups, drawn_groups, seeded
 from lightning_freq.distributed import ranks
 from lightning_freq.errors import InputError
+
+Groups = list[list[int]]
+"""The data set's indices, batch by batch."""
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Inside, whatever a transform or a model draws does not depend on what ran before."""
+    # Seeding CUDA before it has started would take effect later, and could not be undone.
+    on_cuda = torch.cuda.is_initialized()
+    failure = None
+    with isolate_rng(on_cuda):
+        random.seed(seed)
+        np.random.seed(seed % 2**32)  # noqa: NPY002
+        torch.default_generator.manual_seed(seed)
+        if on_cuda:
+            torch.cuda.manual_seed(seed)
+        try:
+            yield
+        except BaseException as error:
+            # Lightning restores nothing when an error passes through.
+            failure = error
+    if failure is not None:
+        raise failure
+
+
+def drawn_groups(loader: Any, max_batches: int | None, seed: int, passes: int = 1) -> list[Groups]:
+    """What the loader's sampler draws in each of its next passes.
+
+    The list is empty for a loader whose batches are not simply its sampler's indices.
+    """
+    if (
+        not isinstance(loader, DataLoader)
+        or type(loader).__iter__ is not DataLoader.__iter__
+        or isinstance(loader.dataset, IterableDataset)
+        or loader.batch_sampler is None
+    ):
+        return []
+    sampler = _own_copy(loader.batch_sampler, loader)
+    with seeded(seed):
+        drawn = [[list(group) for group in islice(sampler, max_batches)] for _ in range(passes)]
+    if not all(_is_index(index) for group in drawn[0] for index in group):
+        return []
+    return [[list(map(int, group)) for group in groups] for groups in drawn]
+
+
+def one_pass(loader: Iterable[Any], groups: Groups | None = None, **changes: Any) -> Iterator[Any]:
+    """The loader's batches, or those of `groups`, through its workers and its collate function."""
+    if not isinstance(loader, DataLoader):
+        return iter(loader)
+    private = copy.copy(loader)
+    # Its constructor may be a subclass's, and once built it refuses to have these assigned.
+    settings = vars(private)
+    settings.update(changes, generator=None, persistent_workers=False, in_order=True)
+    if groups is None:
+        settings["sampler"] = _own_copy(loader.sampler, loader)
+        settings["batch_sampler"] = _own_copy(loader.batch_sampler, loader)
+    else:
+        settings["batch_sampler"] = groups
+        settings["num_workers"] = min(private.num_workers, len(groups))
+    return iter(private)
+
+
+def _own_copy(sampler: Any, loader: DataLoader[Any]) -> Any:
+    """A sampler may keep a count, or share its generator with the training loader."""
+    with suppress(TypeError, RuntimeError):
+        return copy.deepcopy(sampler, {id(loader.dataset): loader.dataset})
+    return sampler
+
+
+def _is_index(value: Any) -> bool:
+    return isinstance(value, Integral) or (isinstance(value, torch.Tensor) and value.ndim == 0)
+
+
+class Slot(NamedTuple):
+    id: str
+    position: int
+
+
+@dataclass(frozen=True)
+class Reader:
+    """A loader with all that stands between it and the model."""
+
+    loader: Any
+    prepare: Callable[[Any], Any] | None = None
+    """What a batch goes through after the loader."""
+    max_batches: int | None = None
+    finish: Callable[[Tensor], Tensor] = lambda images: images
+    """The last step from a batch's images to pixels in [0, 1]."""
+    outputs: Sequence[int] | None = None
+    """The model's output for each label, where that is not the label itself."""
+
+    def read(self, groups: Groups | None = None, **changes: Any) -> Iterator[tuple[Tensor, Tensor]]:
+        """Pixels and labels of the loader's own batches, or of `groups`."""
+        batches = one_pass(self.loader, groups, **changes)
+        for batch in islice(batches, self.max_batches) if groups is None else batches:
+            images, labels = read_batch(batch if self.prepare is None else self.prepare(batch))
+            if self.outputs is not None:
+                labels = labels.new_tensor(self.outputs)[labels]
+            yield self.finish(images), labels
+
+
+@dataclass(frozen=True)
+class LoaderImages:
+    reader: Reader
+    count: int
+    order: Sequence[int] | None = None
+    """The data set's index for each position, where images can be loaded by their index."""
+    groups: Groups | None = None
+    """This process's batches, where the sampler tells them."""
+    slots: Mapping[int, Sequence[Slot | None]] | None = field(default=None, repr=False)
+    """Where the loader's batches are kept as they come: for each class, the slots of this
+    process's images of it in turn, with None for a repeat. Counting within a class keeps every
+    subset balanced also for a stream that shuffles itself."""
+
+    def __len__(self) -> int:
+        return self.count
+
+    def batches(
+        self, positions: Sequence[int], device: torch.device, *, workers: int | None = None
+    ) -> Generator[EvaluationBatch, None, None]:
+        if self.order is None:
+            raise InputError(
+                "a perturbation of two images, or a search for shortcuts, has to load images by "
+                "their index, which this loader does not allow. Use a DataLoader over a data set "
+                "with indices."
+            )
+        loader = self.reader.loader
+        size = loader.batch_size or 1
+        chunks = [positions[start : start + size] for start in range(0, len(positions), size)]
+        groups = [[self.order[position] for position in chunk] for chunk in chunks]
+        # A worker_init_fn may be what opens the data set's files.
+        needs_workers = workers is None or loader.worker_init_fn is not None
+        loaded = self.reader.read(groups, **{} if needs_workers else {"num_workers": workers})
+        for chunk, group, (pixels, labels) in zip(chunks, groups, loaded, strict=True):
+            ids = list(map(str, group))
+            yield EvaluationBatch(pixels.to(device), labels.to(device), ids, chunk, ())
+
+    def own_batches(
+        self, limit: int | None, device: torch.device
+    ) -> Generator[EvaluationBatch, None, None]:
+        """This process's part of the first `limit` images."""
+        if self.slots is None:
+            positions = range(self.count)[:limit]
+            yield from self.batches(positions[ranks.rank() :: ranks.world_size()], device)
+            return
+        for pixels, labels, slots in self._with_slots(self.reader.read(self.groups), self.slots):
+            kept = sorted(
+                (slot.position, slot.id, row)
+                for row, slot in enumerate(slots)
+                if slot is not None and (limit is None or slot.position < limit)
+            )
+            if kept:
+                places, ids, rows = map(list, zip(*kept, strict=True))
+                yield EvaluationBatch(
+                    pixels[rows].to(device), labels[rows].to(device), ids, places, ()
+                )
+
+    def _with_slots(
+        self, batches: Iterable[tuple[Tensor, Tensor]], slots: Mapping[int, Sequence[Slot | None]]
+    ) -> Iterator[tuple[Tensor, Tensor, list[Slot | None]]]:
+        waiting = {label: deque(own) for label, own in slots.items()}
+        # A stream may give other images than it did before. They come after all the others.
+        spare = self.count + ranks.rank()
+        for pixels, labels in batches:
+            taken = []
+            for label in labels.tolist():
+                if waiting.get(label):
+                    taken.append(waiting[label].popleft())
+                else:
+                    taken.append(Slot(str(spare), spare))
+                    spare += ranks.world_size()
+            yield pixels, labels, taken
+
 
 _RANDOM_SAMPLER = (
     "The loader draws other images on every pass, from a random sampler or from shuffling with "

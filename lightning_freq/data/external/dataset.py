@@ -12,8 +12,8 @@ from torchvision.datasets import DatasetFolder
 
 from lightning_freq.data.classes import match_to_head
 from lightning_freq.data.external.batches import as_tensor, collate_samples
-from lightning_freq.data.loader_images import Reader
-from lightning_freq.data.pixel_arrays import class_labels, white_level
+from lightning_freq.data.external.dataloader import Reader
+from lightning_freq.data.sources.arrays import class_labels, white_level
 from lightning_freq.errors import InputError, warn
 
 

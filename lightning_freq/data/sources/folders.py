@@ -15,8 +15,7 @@ from lightning_freq.data.decode import decode
 from lightning_freq.data.image_set import ImageSet
 from lightning_freq.data.sources.index import LeftOut, list_files, subfolders
 from lightning_freq.data.sources.labels import LabelFile
-from lightning_freq.data.sources.split_folders import OR_CLASSES, find_splits
-from lightning_freq.data.sources.splits import NO_SPLITS, role_of
+from lightning_freq.data.sources.splits import NO_SPLITS, OR_CLASSES, find_splits, role_of
 from lightning_freq.errors import InputError, some, warn
 
 _KAGGLE_IMAGES = Path("ILSVRC/Data/CLS-LOC")

@@ -7,7 +7,6 @@ from pathlib import Path
 from lightning_freq.data.checks import doubt_images
 from lightning_freq.data.config import DataConfig
 from lightning_freq.data.image_set import ImageSet, Source
-from lightning_freq.data.small_images import small_side
 from lightning_freq.data.sources.arrays import SUFFIXES, ArraySource, array_files
 from lightning_freq.data.sources.cifar import (
     ARCHIVE_SUFFIXES,
@@ -20,8 +19,8 @@ from lightning_freq.data.sources.downloads import download
 from lightning_freq.data.sources.folders import FolderSource
 from lightning_freq.data.sources.index import subfolders
 from lightning_freq.data.sources.parquet import ParquetSource, parquet_files
-from lightning_freq.data.sources.split_folders import released_train_split
-from lightning_freq.data.sources.splits import role_of
+from lightning_freq.data.sources.splits import released_train_split, role_of
+from lightning_freq.data.transforms import small_side
 from lightning_freq.distributed import ranks
 from lightning_freq.errors import InputError, collected_doubts, nearest, some, warn
 

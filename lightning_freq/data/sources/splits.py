@@ -1,13 +1,18 @@
-"""Which of a data set's named parts trains, and which validates."""
+"""Which of a data set's folders or named parts trains, and which validates."""
 
+import os
 import re
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import combinations
+from pathlib import Path
 
 from lightning_freq.data.config import DataConfig
 from lightning_freq.data.image_set import ImageSet
-from lightning_freq.errors import InputError, nearest, some
+from lightning_freq.data.sources.index import list_images, subfolders
+from lightning_freq.errors import InputError, nearest, some, warn
 
 TRAIN_NAMES = ("train", "training")
 VAL_NAMES = ("val", "valid", "validation")
@@ -77,8 +82,8 @@ def choose_splits(names: Sequence[str], config: DataConfig, where: object) -> Sp
     free = [name for name in names if name not in (train, val)]
     val = val or _usual(free, VAL_NAMES, where) or _usual(free, TEST_NAMES, where)
     if train is None:
-        val = val or _alike(free, "val", where) or _alike(free, "test", where)
-        train = _usual(free, TRAIN_NAMES, where) or _alike(free, "train", where)
+        val = val or _with_role(free, "val", where) or _with_role(free, "test", where)
+        train = _usual(free, TRAIN_NAMES, where) or _with_role(free, "train", where)
     unused = [name for name in names if name not in (train, val)]
     if len(names) == 1 and unused:
         return Splits(unused[0], None)
@@ -94,7 +99,7 @@ def _usual(names: Sequence[str], usual: Sequence[str], where: object) -> str | N
     return _only([name for name in names if name.lower() in usual], where)
 
 
-def _alike(names: Sequence[str], role: str, where: object) -> str | None:
+def _with_role(names: Sequence[str], role: str, where: object) -> str | None:
     return _only([name for name in names if role_of(name)[0] == role], where)
 
 
@@ -102,3 +107,145 @@ def _only(found: Sequence[str], where: object) -> str | None:
     if len(found) > 1:
         raise InputError(f"{where} has both {some(found)}. {NAME_THEM}.")
     return found[0] if found else None
+
+
+# More folders than this are classes, and to look into each would mean listing every image.
+_MOST_SPLITS = 12
+_WRAPPERS = ("images", "data")
+OR_CLASSES = f"If these folders are classes, give data.train_split={NO_SPLITS}"
+
+
+def find_splits(root: Path, config: DataConfig) -> Splits:
+    """The folders of the training and validation images, relative to `root`."""
+    train, val = (_named(root, key, getattr(config, key)) for key in ("train_split", "val_split"))
+    if train == NO_SPLITS and val is None:
+        return Splits(NO_SPLITS, None)
+    names = subfolders(root)
+    given = [name for name in (train, val) if name]
+    if given:
+        if NO_SPLITS in given or (train and val and _overlap(root / train, root / val)):
+            raise InputError(f"{root}: data.train_split and data.val_split overlap.")
+        names = [name for name in names if not any(_overlap(root / name, root / g) for g in given)]
+        parts = given + [name for name in names if role_of(name)[0]]
+    elif len(names) == 1 and not role_of(names[0])[0] and _has_splits(root / names[0]):
+        inner = find_splits(root / names[0], config)
+        train, val = (name and f"{names[0]}/{name}" for name in (inner.train, inner.val))
+        return Splits(train, val, inner.unused)
+    elif not (parts := _split_folders(root, names, has_label_file=config.labels is not None)):
+        return Splits(NO_SPLITS, None)
+    chosen = choose_splits(parts, DataConfig(train_split=train, val_split=val), root)
+    unused = [name for name in names if name not in (chosen.train, chosen.val)]
+    train, val = (name and _unwrapped(root, name) for name in (chosen.train, chosen.val))
+    return Splits(train, val, unused)
+
+
+def released_train_split(root: Path) -> str | None:
+    """The `data.train_split` that reads a folder as format 1 did, which knew only usual names."""
+    usual = [name for name in subfolders(root) if name.lower() in USUAL_NAMES]
+    if not usual:
+        return NO_SPLITS
+    is_split = usual[0].lower() in TRAIN_NAMES and subfolders(root / usual[0])
+    return usual[0] if len(usual) == 1 and is_split else None
+
+
+def _split_folders(root: Path, names: list[str], *, has_label_file: bool) -> list[str]:
+    """Those of the folders that are splits: none, if they are classes."""
+    usual = [name for name in names if name.lower() in USUAL_NAMES]
+    named = [name for name in names if role_of(name)[0]]
+    if len(usual) > 1 or usual == names or _has_twins(named):
+        return named
+    # Beside "bus" and "car", a "train" without subfolders is a class.
+    usual = [name for name in usual if subfolders(root / name)]
+    if len(names) > _MOST_SPLITS:
+        return usual
+    nested = {name: held for name in names if len(held := _class_folders(root, name)) > 1}
+    if usual:
+        return usual + _splits_beside(root, usual[0], nested, has_label_file=has_label_file)
+    alike = _alike(nested)
+    if named and (named == alike or named == names == list(nested)[:1]):
+        return named
+    if not has_label_file and len(alike) >= max(2, len(names) / 2):
+        _doubt_classes(root, {name: nested[name] for name in alike})
+    return []
+
+
+def _has_twins(names: list[str]) -> bool:
+    """As "seg_train" and "seg_test" are, and the classes "bullet_train" and "test_tube" are not."""
+    return any(
+        first[0] != second[0] and first[1] == second[1]
+        for first, second in combinations(map(role_of, names), 2)
+    )
+
+
+def _splits_beside(
+    root: Path, split: str, nested: dict[str, set[str]], *, has_label_file: bool
+) -> list[str]:
+    """The other folders that hold the classes of a split with a usual name."""
+    others = [name for name in nested if name != split and len(list_images(root / name))]
+    classes = nested.get(split, set())
+    found = [name for name in others if role_of(name)[0] or _share(classes, nested[name])]
+    if others and not found and split.lower() in TRAIN_NAMES and not has_label_file:
+        raise InputError(
+            f'{root}: "{split}" may be a split, or a class like {some(others)}. '
+            f"{NAME_THEM}. {OR_CLASSES}"
+        )
+    return found
+
+
+def _doubt_classes(root: Path, alike: dict[str, set[str]]) -> None:
+    """Folders with the same subfolders are splits, or classes that are divided in one way."""
+    counts = Counter(name for names in alike.values() for name in names)
+    shared = sorted(name for name, count in counts.items() if count > 1)
+    if all(role_of(name)[0] for name in shared):
+        warn(
+            f"Each class folder of {root} has its own {some(shared)}. They are taken together, "
+            "and not as splits. To keep them apart, move them to train/CLASS and val/CLASS."
+        )
+    elif len(alike) <= max(3, len(shared)):
+        raise InputError(
+            f"{root}: {some(alike)} each hold the folders {some(shared)}, so they may be splits "
+            f"or classes. {NAME_THEM}. {OR_CLASSES}"
+        )
+
+
+def _alike(nested: dict[str, set[str]]) -> list[str]:
+    pairs = (pair for pair in combinations(nested, 2) if _share(*map(nested.__getitem__, pair)))
+    return sorted({name for pair in pairs for name in pair})
+
+
+def _share(first: set[str], second: set[str]) -> bool:
+    return len(first & second) >= max(2, min(len(first), len(second)) / 2)
+
+
+def _class_folders(root: Path, name: str) -> set[str]:
+    return set(subfolders(root / _unwrapped(root, name)))
+
+
+def _unwrapped(root: Path, name: str) -> str:
+    """Unpacking an archive often doubles a folder, as in "seg_train/seg_train/CLASS"."""
+    inner = subfolders(root / name)
+    is_wrapper = len(inner) == 1 and (inner[0].lower() in _WRAPPERS or role_of(inner[0])[0])
+    if is_wrapper and len(subfolders(root / name / inner[0])) > 1:
+        return f"{name}/{inner[0]}"
+    return name
+
+
+def _has_splits(folder: Path) -> bool:
+    return len({role_of(name)[0] for name in subfolders(folder)} - {None}) > 1
+
+
+def _named(root: Path, key: str, name: str | None) -> str | None:
+    if name is None:
+        return None
+    folder = root / Path(name).expanduser()
+    if not folder.is_dir():
+        names = subfolders(root)
+        raise InputError(
+            f'data.{key} "{name}": {root} has {some(names, 20)}.{nearest(name, names)}'
+        )
+    return Path(os.path.relpath(folder, root)).as_posix()
+
+
+def _overlap(first: Path, second: Path) -> bool:
+    first, second = first.resolve(), second.resolve()
+    return first.is_relative_to(second) or second.is_relative_to(first)

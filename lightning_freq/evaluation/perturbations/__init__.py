@@ -6,12 +6,9 @@ from lightning_freq.attacks import Attack
 from lightning_freq.errors import InputError, check_choice
 from lightning_freq.evaluation.perturbations.attack import Attacked
 from lightning_freq.evaluation.perturbations.base import Perturbation, Perturbed
-from lightning_freq.evaluation.perturbations.masking import Masking
-from lightning_freq.evaluation.perturbations.mixtures import Hybrid
-from lightning_freq.evaluation.perturbations.noise import BandNoise
-from lightning_freq.evaluation.perturbations.phase import Phase
+from lightning_freq.evaluation.perturbations.mixtures import Hybrid, Phase
+from lightning_freq.evaluation.perturbations.noise import BandNoise, Masking, Sinusoid
 from lightning_freq.evaluation.perturbations.shortcuts import Shortcuts
-from lightning_freq.evaluation.perturbations.sinusoid import Sinusoid
 from lightning_freq.evaluation.scene import Scene
 
 __all__ = ["PERTURBATIONS", "Perturbation", "PerturbationText", "Perturbed", "Scene", "parse"]

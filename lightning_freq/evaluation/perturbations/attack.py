@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_freq.attacks import Attack, ThoroughAttack
-from lightning_freq.attacks.audit import audit
+from lightning_freq.attacks.checks import audit
 from lightning_freq.attacks.losses import is_wrong
 from lightning_freq.attacks.noise import matched_noise
 from lightning_freq.attacks.result import NEVER, AttackResult

@@ -1,7 +1,9 @@
-"""A hybrid image: the low frequencies of one image with the high frequencies of another."""
+"""Mixtures of two images: by frequency, or as one's phase with the other's amplitude."""
 
 from dataclasses import dataclass
 from typing import Any
+
+import torch
 
 from lightning_freq.errors import check_range
 from lightning_freq.evaluation.perturbations.base import Perturbation, Perturbed
@@ -35,3 +37,16 @@ class Hybrid(Perturbation):
         others = scene.others()
         change = keep_band(others.pixels - scene.pixels, self.replaced)
         return Perturbed(scene.pixels + change, others.columns())
+
+
+@dataclass(frozen=True)
+class Phase(Perturbation):
+    """Re IFFT(|F(B)| · exp(i · angle F(A))) for each channel, with A the record's image."""
+
+    family = "phase"
+
+    def apply(self, scene: Scene) -> Perturbed:
+        others = scene.others()
+        amplitude, phase = torch.fft.fft2(others.pixels).abs(), torch.fft.fft2(scene.pixels).angle()
+        mixed = torch.fft.ifft2(torch.polar(amplitude, phase)).real
+        return Perturbed(mixed.contiguous(), others.columns())

@@ -1,5 +1,6 @@
-"""Gaussian noise that is confined to a band."""
+"""Added signals: noise in a band, the critical band's masking noise, and one sinusoid."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_freq.errors import check_range
-from lightning_freq.evaluation.perturbations.base import Perturbation, Perturbed
+from lightning_freq.attacks.noise import uniform_noise
+from lightning_freq.errors import InputError, check_range
+from lightning_freq.evaluation.perturbations.base import Perturbation, Perturbed, sizes
 from lightning_freq.evaluation.scene import Scene
 from lightning_freq.spectral import Band, keep_band
 from lightning_freq.spectral.band import number
@@ -50,3 +52,86 @@ def _white(like: Tensor, seeds: Sequence[int]) -> Tensor:
     """Drawn on the CPU, so every device gets the same values."""
     generators = (torch.Generator().manual_seed(seed + _OWN_STREAM) for seed in seeds)
     return torch.stack([torch.randn(like.shape[1:], generator=one) for one in generators]).to(like)
+
+
+MEAN = 0.449
+_LUMA = (0.299, 0.587, 0.114)
+
+
+@dataclass(frozen=True)
+class Masking(BandNoise):
+    """Grey noise on a grey image: 0.449 + contrast · (grey − its mean) + noise."""
+
+    contrast: float
+
+    family = "masking"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_range("contrast", self.contrast, 0.001, 1, " For 20%, give 0.2.")
+
+    def columns(self) -> dict[str, Any]:
+        columns = super().columns()
+        return columns | {"variant": f"{columns['variant']}_contrast{number(self.contrast)}"}
+
+    def apply(self, scene: Scene) -> Perturbed:
+        grey = _grey(scene.pixels)
+        faint = MEAN + self.contrast * (grey - grey.mean((2, 3), keepdim=True))
+        noise = self.noise(faint, scene).expand_as(scene.pixels)
+        settings = {"deviation": float(self.deviation), "contrast": float(self.contrast)}
+        columns = {name: [value] * scene.count for name, value in settings.items()}
+        return Perturbed(faint + noise, columns | sizes(noise))
+
+
+def _grey(pixels: Tensor) -> Tensor:
+    if pixels.shape[1] != len(_LUMA):
+        return pixels.mean(1, keepdim=True)
+    red, green, blue = pixels.split(1, dim=1)
+    return _LUMA[0] * red + _LUMA[1] * green + _LUMA[2] * blue
+
+
+@dataclass(frozen=True)
+class Sinusoid(Perturbation):
+    ky: int
+    kx: int
+    norm: float
+
+    family = "sinusoid"
+
+    def __post_init__(self) -> None:
+        check_range("norm", self.norm, 0, 4096)
+
+    def columns(self) -> dict[str, Any]:
+        return {"attack": "sinusoid", "attack_band": f"k({self.ky},{self.kx})"}
+
+    def check(self, height: int, width: int) -> None:
+        if abs(self.ky) > height // 2 or abs(self.kx) > width // 2:
+            raise InputError(
+                f'perturbation "{self.key}": at {height}×{width}, frequencies end at '
+                f"({height // 2}, {width // 2})."
+            )
+
+    def apply(self, scene: Scene) -> Perturbed:
+        return Perturbed(scene.pixels + self.delta(scene.pixels, scene.seeds))
+
+    def delta(self, like: Tensor, seeds: Sequence[int]) -> Tensor:
+        """N×C×H×W, with a random sign for each image and channel. It is not clipped."""
+        height, width = like.shape[-2:]
+        turns = (
+            self.ky * torch.arange(height, dtype=torch.float64)[:, None] / height
+            + self.kx * torch.arange(width, dtype=torch.float64) / width
+        )
+        # An eighth of a turn gives cosine and sine equal parts, and is non-zero at DC and Nyquist.
+        wave = torch.cos(2 * math.pi * (turns + 1 / 8))
+        signs = torch.where(uniform_noise(like[:, :, :1, :1], seeds) < 0, -1, 1)
+        return signs * (wave * (self.norm / wave.norm())).to(like)
+
+
+def grid(size: tuple[int, int], stride: int, norm: float) -> list[Sinusoid]:
+    """Half of the grid: (ky, kx) and (−ky, −kx) are one frequency of a real image."""
+    rows, columns = ((side // 2) // stride for side in size)
+    return [
+        Sinusoid(y * stride, x * stride, norm)
+        for y in range(rows + 1)
+        for x in range(-columns if y else 0, columns + 1)
+    ]

@@ -13,7 +13,7 @@ from torch import nn
 
 from lightning_freq.errors import InputError, nearest, warn
 from lightning_freq.models.classifier import ModelSpec
-from lightning_freq.models.lean_layers import use_lean_layers
+from lightning_freq.models.optimise import use_lean_layers
 from lightning_freq.models.providers.base import Loader, Options, loading, other_shapes
 
 _MOBILENET = re.compile(r"mobilenetv1_(?!000)([0-3]\d\d)")

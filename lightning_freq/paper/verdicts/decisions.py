@@ -18,7 +18,7 @@ from lightning_freq.report.page import Figure
 from lightning_freq.results.aggregate import clean_key
 from lightning_freq.results.result import Result
 from lightning_freq.spectral import Band
-from lightning_freq.spectral.random_mask import RandomMask
+from lightning_freq.spectral.masks import RandomMask
 
 _BASIS = Claim(
     "2",

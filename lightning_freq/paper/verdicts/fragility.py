@@ -14,8 +14,7 @@ from lightning_freq.report.page import Figure
 from lightning_freq.results.keys import budget_name, keys_of, sorted_bands
 from lightning_freq.results.result import Result
 from lightning_freq.spectral import Band
-from lightning_freq.spectral.equal_ring import EqualRing
-from lightning_freq.spectral.random_mask import RandomMask
+from lightning_freq.spectral.masks import EqualRing, RandomMask
 
 _BUDGET = (
     "The value is the difference in the share that survives, at the budget where the two sides "

@@ -17,8 +17,7 @@ from lightning_freq.paper.verdicts.thresholds import (
 from lightning_freq.report.page import Figure
 from lightning_freq.results.result import Result
 from lightning_freq.spectral import Band
-from lightning_freq.spectral.equal_ring import EqualRing
-from lightning_freq.spectral.masks import Ring
+from lightning_freq.spectral.masks import EqualRing, Ring
 
 _CLAIM = Claim(
     "1",

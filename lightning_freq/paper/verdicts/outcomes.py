@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from lightning_freq.evaluation.default_bands import suited_bands
+from lightning_freq.evaluation.conditions import suited_bands
 from lightning_freq.paper.verdicts.thresholds import MAX_LUCK
 from lightning_freq.results.aggregate import clean_key
 from lightning_freq.results.keys import CLEAN, Key

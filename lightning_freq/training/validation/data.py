@@ -14,8 +14,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lightning_freq.attacks.forward import evaluating
 from lightning_freq.data.external.batches import read_batch
-from lightning_freq.data.loader_images import Reader
-from lightning_freq.data.loader_passes import one_pass
+from lightning_freq.data.external.dataloader import Reader, one_pass
 from lightning_freq.errors import InputError
 from lightning_freq.spectral import FULL, BandFilter
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lightning_freq.data.datamodule import BandDataModule
 from lightning_freq.data.external.batches import read_batch
-from lightning_freq.data.loader_passes import drawn_groups
+from lightning_freq.data.external.dataloader import drawn_groups
 from lightning_freq.distributed import ranks
 from lightning_freq.errors import InputError, warn
 from lightning_freq.spectral import FULL, Band, BandFilter, Fill

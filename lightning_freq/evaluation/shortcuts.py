@@ -1,0 +1,298 @@
+"""Dominant-frequency maps (Wang et al., ICCV 2023), found coarse to fine.
+
+A cell is a square of bins with its mirror. Its harm to a class is the rise in that class's loss
+when it is removed. Each level divides a class's most harmful cells in four, and tries the parts.
+"""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property, lru_cache, partial
+from itertools import chain
+from pathlib import Path
+from typing import NamedTuple
+
+import pyarrow as pa
+import torch
+from torch import Tensor, nn
+
+from lightning_freq.attacks.checks import check_labels, check_model, check_pixels
+from lightning_freq.attacks.forward import evaluating, predict
+from lightning_freq.attacks.noise import seeds_from_ids
+from lightning_freq.distributed import ranks, signals
+from lightning_freq.errors import InputError, Interrupted
+from lightning_freq.evaluation.conditions import Condition
+from lightning_freq.evaluation.evaluator import Evaluator
+from lightning_freq.evaluation.perturbations.shortcuts import Shortcuts, ThroughMap
+from lightning_freq.evaluation.scene import Images, ImageSource
+from lightning_freq.fp32 import exact_kernels
+from lightning_freq.spectral import Band, BandFilter, Fill
+from lightning_freq.spectral.array_mask import ArrayMask
+from lightning_freq.spectral.band import frequencies, pair_index, squared_radius
+from lightning_freq.spectral.masks import RandomMask
+from lightning_freq.store.checkpoints import read_torch_file
+from lightning_freq.store.files import replacing
+
+BEAM = 12
+"""The cells of each class that are divided at each level."""
+NO_CELL = -1
+
+
+class Level(NamedTuple):
+    side: int
+    cells: Tensor
+    """classes×J: the cells that were tried for each class, padded with `NO_CELL`."""
+    harm: Tensor
+    """classes×J, summed over the class's images."""
+
+
+@dataclass(frozen=True)
+class Search:
+    size: tuple[int, int]
+    classes: int
+    levels: Sequence[Level] = ()
+    beam: int = BEAM
+
+    @property
+    def is_finished(self) -> bool:
+        return bool(self.levels) and self.levels[-1].side == 1
+
+    def next_cells(self) -> tuple[int, Tensor]:
+        """The side of the next level's cells, and classes×J cells to try."""
+        if not self.levels:
+            side = 1
+            while cell_grid(*self.size, side).max() >= 4 * self.beam and side < max(self.size):
+                side *= 2
+            return side, cell_grid(*self.size, side).unique().expand(self.classes, -1)
+        side = self.levels[-1].side
+        coarse, fine = cell_grid(*self.size, side), cell_grid(*self.size, side // 2)
+        parents = torch.empty(int(fine.max()) + 1, dtype=torch.long).index_put_((fine,), coarse)
+        divided = self._ranked[-1][:, : self.beam]
+        parts = [torch.isin(parents, cells).nonzero().flatten() for cells in divided]
+        return side // 2, nn.utils.rnn.pad_sequence(parts, True, NO_CELL)
+
+    def map(self, label: int, share: float) -> Tensor:
+        """H×W booleans: a class's most important bins, up to this share of all, or else one pair.
+
+        The harms of large and small cells do not compare. But a cell was divided because it
+        was among the worst, so the finer a bin's last cell, the higher the bin stands.
+        """
+        standing = torch.zeros(self.size, dtype=torch.long)
+        for level, ranked in zip(self.levels, self._ranked, strict=True):
+            grid, cells = cell_grid(*self.size, level.side), ranked[label][ranked[label] != NO_CELL]
+            places = torch.zeros(int(grid.max()) + 1, dtype=torch.long)
+            places[cells] = standing.min() - len(cells) + torch.arange(len(cells))
+            standing = torch.minimum(standing, places[grid])
+        # Within a cell, low frequencies come first, and a bin stays with its mirror.
+        total, radii = standing.numel(), squared_radius(*self.size)
+        order = (standing * (radii.max() + 1) + radii) * total + pair_index(*self.size)
+        bins_so_far = torch.searchsorted(order.flatten().sort().values, order, right=True)
+        return bins_so_far <= max(round(share * total), int(bins_so_far.min()))
+
+    @cached_property
+    def _ranked(self) -> list[Tensor]:
+        """Each level's cells, with the most harmful first for each class."""
+        ranked = []
+        for _, cells, padded in self.levels:
+            harm = padded.masked_fill(cells == NO_CELL, -torch.inf)
+            ranked.append(cells.gather(1, harm.argsort(dim=1, descending=True, stable=True)))
+        return ranked
+
+
+@lru_cache(maxsize=32)
+def cell_grid(height: int, width: int, side: int) -> Tensor:
+    """H×W: the number of each bin's cell. The cells of one side divide those of twice that."""
+    pairs = pair_index(height, width)
+    row, kx = pairs // width, frequencies(height, width)[1][0][pairs % width]
+    cells: Tensor = (row // side * 2 * width + kx // side).unique(return_inverse=True)[1]
+    return cells
+
+
+def harm_of(
+    model: nn.Module, pixels: Tensor, labels: Tensor, fill: Fill, side: int, cells: Tensor
+) -> Tensor:
+    """classes×J: the rise in each class's loss on a batch, as its cells are removed in turn.
+
+    An image loses the cell of its own class, so one pass scores a mask for every class.
+    """
+    height, width = pixels.shape[-2:]
+    grid = cell_grid(height, width, side)[:, : width // 2 + 1].to(pixels.device)
+    mean = pixels.new_tensor(fill).view(-1, 1, 1)
+    spectrum = torch.fft.rfft2(pixels - mean)
+    losses = []
+    for removed in cells.to(pixels.device)[labels].T:
+        kept = spectrum * (grid != removed[:, None, None, None])
+        logits = predict(model, mean + torch.fft.irfft2(kept, s=(height, width)))
+        losses.append(_cross_entropy(logits, labels))
+    rises = torch.stack(losses, 1) - _cross_entropy(predict(model, pixels), labels)[:, None]
+    if side > 1:
+        # A cell's helpful bins must not be hidden by its misleading ones.
+        rises = rises.relu()
+    total = torch.zeros(cells.shape, dtype=torch.float64)
+    return total.index_add_(0, labels.cpu(), rises.cpu().double().nan_to_num(0))
+
+
+def _cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    """In a form that does not round to 0 for a confident model, which would tie every cell."""
+    rivals = logits.scatter(1, labels[:, None], -torch.inf).logsumexp(1)
+    return nn.functional.softplus(rivals - logits.gather(1, labels[:, None])[:, 0])
+
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Searcher:
+    model: nn.Module
+    source: ImageSource
+    fill: Fill
+    band: Band
+    """The input band, through which the model sees every image."""
+    images: int
+    """The search sees this many from the start of the source."""
+
+    def run(self, folder: Path | None) -> Search:
+        """Each level is saved in `folder`, if there is one.
+
+        That spares a resumed run the work. It also ensures the same maps as before, which near
+        ties would not on other hardware.
+        """
+        file = folder and folder / f"search-{self.band}-{self.images}.pt"
+        # Half precision would drown the small changes that one bin makes.
+        full_precision = torch.autocast(self._device.type, enabled=False)
+        with evaluating(self.model), exact_kernels(), full_precision:
+            search = ranks.on_every(self._start)
+            search = replace(search, levels=ranks.on_first(lambda: _saved_levels(file)))
+            while not search.is_finished:
+                search = replace(search, levels=[*search.levels, self._score(*search.next_cells())])
+                ranks.on_first(partial(_save_levels, search, file))
+        return search
+
+    def batches(self, positions: range) -> Iterator[Images]:
+        return (batch for batch in self.source.batches(positions, self._device) if batch.ids)
+
+    @property
+    def _device(self) -> torch.device:
+        return next(chain(self.model.parameters(), self.model.buffers()), torch.empty(0)).device
+
+    def _start(self) -> Search:
+        batch = next(self.batches(range(self.images)), None)
+        if batch is None:
+            raise InputError("every image of the search for shortcuts is damaged.")
+        check_pixels(batch.pixels)
+        height, width = batch.pixels.shape[-2:]
+        return Search((height, width), check_model(self.model, batch.pixels))
+
+    def _score(self, side: int, cells: Tensor) -> Level:
+        if ranks.rank() == 0:
+            log.info(f"Searching {self.images:,} images for maps, in cells of {side}×{side} bins.")
+        own = ranks.on_every(lambda: self._own_harm(side, cells))
+        if ranks.any_of(signals.stop_requested())[0]:
+            raise Interrupted
+        return Level(side, cells, torch.stack(ranks.gather(own)).sum(0))
+
+    def _own_harm(self, side: int, cells: Tensor) -> Tensor:
+        total = torch.zeros(cells.shape, dtype=torch.float64)
+        for batch in self.batches(range(ranks.rank(), self.images, ranks.world_size())):
+            if signals.stop_requested():
+                break
+            check_labels(batch.labels, len(batch.ids), len(cells))
+            pixels = BandFilter(self.band, self.fill)(batch.pixels)
+            total += harm_of(self.model, pixels, batch.labels.long(), self.fill, side, cells)
+        return total
+
+
+def _saved_levels(file: Path | None) -> list[Level]:
+    return [Level(*level) for level in read_torch_file(file)] if file and file.exists() else []
+
+
+def _save_levels(search: Search, file: Path | None) -> None:
+    if file:
+        with replacing(file) as stream:
+            torch.save([tuple(level) for level in search.levels], stream)
+
+
+@dataclass
+class _WithMaps(Evaluator):
+    tests: Mapping[int, Evaluator] = field(default_factory=dict)
+    """The evaluators of maps, by the number of images that their search saw."""
+
+    def records(
+        self, images: Images, stopped: Callable[[], bool] = lambda: False
+    ) -> Iterator[pa.Table]:
+        yield from super().records(images, stopped)
+        for searched, test in self.tests.items():
+            yield from test.records(_Unseen.of(images, searched), stopped)
+
+
+class _Unseen(NamedTuple):
+    pixels: Tensor
+    labels: Tensor
+    ids: Sequence[str]
+    positions: Sequence[int]
+    skipped: Sequence[str] = ()
+
+    @classmethod
+    def of(cls, images: Images, searched: int) -> "_Unseen":
+        rows = slice(sum(position < searched for position in images.positions), None)
+        return cls(
+            images.pixels[rows], images.labels[rows], images.ids[rows], images.positions[rows]
+        )
+
+
+def with_maps(evaluator: Evaluator, folder: Path | None) -> Evaluator:
+    """The evaluator, after any search that its conditions ask for. All processes must call it."""
+    plain: list[Condition] = []
+    tests: dict[int, list[Condition]] = {}
+    searches: dict[tuple[Band, int], Search] = {}
+    for condition in evaluator.conditions:
+        if not isinstance(request := condition.perturbation, Shortcuts):
+            plain.append(condition)
+            continue
+        searcher = _searcher(evaluator, condition, request)
+        examples = ranks.on_every(partial(_examples, searcher, evaluator.seed))
+        if (key := (searcher.band, searcher.images)) not in searches:
+            searches[key] = searcher.run(folder)
+        for label, seeds in examples.items():
+            band = ArrayMask.of(searches[key].map(label, request.percent / 100))
+            control = RandomMask(band, (evaluator.seed + label) % 10**9)
+            tests.setdefault(searcher.images, []).extend(
+                replace(condition, perturbation=through)
+                for through in (
+                    ThroughMap(request, label, band, evaluator.fill, examples=seeds),
+                    ThroughMap(request, label, control, evaluator.fill, is_control=True),
+                )
+            )
+    if not tests:
+        return evaluator
+    rest = replace(evaluator, conditions=plain)
+    return _WithMaps(
+        **{entry.name: getattr(rest, entry.name) for entry in fields(rest) if entry.init},
+        tests={count: replace(evaluator, conditions=maps) for count, maps in tests.items()},
+    )
+
+
+def _searcher(evaluator: Evaluator, condition: Condition, request: Shortcuts) -> Searcher:
+    """At least half of the images are kept from the search."""
+    source = evaluator.source
+    if source is None or (total := min(len(source), condition.limit or len(source))) < 2:
+        raise InputError(f'"{request.key}" needs some images to search, and others to test on.')
+    images = min(request.images, total // 2)
+    return Searcher(evaluator.model, source, evaluator.fill, condition.band, images)
+
+
+def _examples(searcher: Searcher, seed: int) -> dict[int, tuple[int, ...]]:
+    """For each class that the search sees, the seeds of unseen images: its own and another's."""
+    seen = searcher.batches(range(searcher.images))
+    classes = sorted({label for batch in seen for label in batch.labels.tolist()})
+    # The order is class-balanced, so two rounds of it hold every class.
+    end = min(searcher.images + 2 * len(classes), len(searcher.source))
+    first: dict[int, int] = {}
+    for batch in searcher.batches(range(searcher.images, end)):
+        for label, own in zip(batch.labels.tolist(), seeds_from_ids(batch.ids, seed), strict=True):
+            first.setdefault(label, own)
+    examples = {}
+    for label in classes:
+        other = next((other for other in first if other != label), None)
+        examples[label] = tuple(first[one] for one in (label, other) if one in first)
+    return examples
