@@ -13,7 +13,7 @@ from torchvision import transforms
 from benchmarks.baselines import CHUNK, NORMALISE, tuned_model, usual_model, validation_images
 from benchmarks.contest import EXPERT, OURS, USUAL, Race, Setup, Work
 from lightning_freq import FPGD, Attack, StrictPGD
-from lightning_freq.fp32 import exact_kernels
+from lightning_freq.fp32 import disable_tf32
 
 EPS, STEPS = 1 / 255, 10
 _TUNING = "model tuning"
@@ -68,12 +68,12 @@ def _attacking(method: Method, make_model: Callable[[Setup], nn.Module], setup: 
         list(validation_images(setup.data, _count(setup), transforms.ToTensor()))
     )
     images, labels = (part.to(setup.device) for part in batch)
-    with torch.no_grad(), exact_kernels():
+    with torch.no_grad(), disable_tf32():
         predictions = torch.cat([model(part).argmax(1) for part in images.split(CHUNK)])
     if not (setup.weights and setup.is_real):
         labels = predictions
 
-    @exact_kernels()
+    @disable_tf32()
     def work() -> np.ndarray:
         return method(model, images, labels).cpu().numpy()
 

@@ -24,7 +24,7 @@ from torchvision.datasets import ImageFolder
 
 import lightning_freq as lf
 from lightning_freq.attacks.forward import predict
-from lightning_freq.fp32 import exact_kernels
+from lightning_freq.fp32 import disable_tf32
 from lightning_freq.models.classifier import Classifier, ModelSpec
 from lightning_freq.models.optimise import frozen_copy
 from lightning_freq.report.terminal import print_table
@@ -114,7 +114,7 @@ class Match:
         row: dict[str, Any] = {"model": self.model, "norm": self.norm, "eps": round(eps, 5)}
         row["images"] = len(images)
         robust, seconds = {}, {}
-        with exact_kernels():
+        with disable_tf32():
             # The first passes of a process load its kernels, which is neither side's work.
             lf.APGD(eps=eps, steps=2, norm=self.norm)(model, images, labels)
             right = predict(model, images).argmax(1) == labels

@@ -15,7 +15,7 @@ from lightning_freq.commands.eval_data import labelled_images
 from lightning_freq.commands.eval_model import crop_for, prepare_model
 from lightning_freq.data.batches import CroppedImages, EvaluationImages
 from lightning_freq.evaluation.shortcuts import Level, Search, harm_of
-from lightning_freq.fp32 import exact_kernels
+from lightning_freq.fp32 import disable_tf32
 from lightning_freq.report.terminal import print_table
 from lightning_freq.spectral import Band, Fill
 from lightning_freq.spectral.array_mask import ArrayMask
@@ -36,7 +36,7 @@ def finished(
 def quality(
     maps: dict[int, Band], model: nn.Module, fill: Fill, pixels: Tensor, labels: Tensor
 ) -> dict[str, float]:
-    """Means over the classes, in per cent. A good map finds its class, and is missed when gone."""
+    """RunningMeans over the classes, in per cent. A good map finds its class, and is missed when gone."""
     rows = []
     for label, band in maps.items():
         own = labels == label
@@ -83,5 +83,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    with exact_kernels():
+    with disable_tf32():
         main()

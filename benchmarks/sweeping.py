@@ -18,7 +18,7 @@ from lightning_freq.data.config import DataConfig
 from lightning_freq.data.sources.opening import evaluation_images
 from lightning_freq.evaluation.conditions import Condition
 from lightning_freq.evaluation.evaluator import Evaluator
-from lightning_freq.fp32 import exact_kernels
+from lightning_freq.fp32 import disable_tf32
 from lightning_freq.spectral import Band, parse_bands
 
 BANDS, BATCH = [str(band) for band in parse_bands("lp10:80:10,hp10:80:10")], 64
@@ -51,7 +51,7 @@ def _agree(ours: np.ndarray, theirs: np.ndarray) -> bool:
 
 
 def _sweeping(make: Callable[[Setup], Sweep], setup: Setup) -> Work:
-    run = exact_kernels()(torch.no_grad()(make(setup)))
+    run = disable_tf32()(torch.no_grad()(make(setup)))
     run(BANDS[:1])
     return partial(run, BANDS)
 

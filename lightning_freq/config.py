@@ -15,7 +15,7 @@ from lightning_freq.data.config import DataConfig
 from lightning_freq.distributed.config import TrainerConfig
 from lightning_freq.errors import InputError, check_range, nearest
 from lightning_freq.evaluation.config import AttackConfig, EvalConfig
-from lightning_freq.models.config import ModelConfig, as_hearsay
+from lightning_freq.models.config import ModelConfig, as_untrusted
 from lightning_freq.parsing import (
     ARGS,
     Setting,
@@ -105,7 +105,7 @@ def build(settings: Sequence[Setting]) -> Config:
     name = config.model.name
     origins = [origin for key, _, origin in settings if key == "model.name"]
     if name is not None and _is_a_runs_file(origins[-1]):
-        name = as_hearsay(name)
+        name = as_untrusted(name)
     return replace(config, model=replace(config.model, name=name, args=_nested(arguments)))
 
 

@@ -29,7 +29,7 @@ def warn(message: str) -> None:
 
 
 @contextmanager
-def collected_doubts() -> Iterator[list[str]]:
+def capture_warnings() -> Iterator[list[str]]:
     """After the block, the list holds its `ResultWarning`s, which have not been shown."""
     doubts: list[str] = []
     with warnings.catch_warnings(record=True) as caught:
@@ -44,7 +44,7 @@ def nearest(name: str, valid: Iterable[str]) -> str:
     return f' Did you mean "{matches[0]}"?' if matches else ""
 
 
-def some(names: Collection[object], shown: int = 5) -> str:
+def quoted(names: Collection[object], shown: int = 5) -> str:
     """The first few names, quoted, and the count of the rest."""
     first = ", ".join(f'"{name}"' for name, _ in zip(names, range(shown), strict=False))
     return first if len(names) <= shown else f"{first} and {len(names) - shown:,} more"

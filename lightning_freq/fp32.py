@@ -8,7 +8,7 @@ import torch
 
 
 @contextmanager
-def exact_kernels() -> Iterator[None]:
+def disable_tf32() -> Iterator[None]:
     """Inside, fp32 is fp32. By default cuDNN rounds it to TF32's 10 bits, which is coarser than
     an attack's step, and many projects let matrix products do the same."""
     backends: Any = torch.backends

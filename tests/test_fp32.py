@@ -4,7 +4,7 @@ from operator import attrgetter
 import pytest
 import torch
 
-from lightning_freq.fp32 import exact_kernels
+from lightning_freq.fp32 import disable_tf32
 
 KERNELS = ("cuda.matmul", "cudnn.conv", "cudnn.rnn", "mkldnn.matmul", "mkldnn.conv")
 OLDER = ("cuda.matmul.allow_tf32", "cudnn.allow_tf32")
@@ -26,8 +26,8 @@ def around_a_failed_measurement(users_line, send):
     exec(users_line)
     before = switches()
     try:
-        with exact_kernels():
-            with exact_kernels():
+        with disable_tf32():
+            with disable_tf32():
                 pass
             inside = switches()
             raise KeyError

@@ -22,7 +22,7 @@ from lightning_freq.attacks.noise import seeds_from_pixels
 from lightning_freq.attacks.norms import NORMS, Norm, norm_name
 from lightning_freq.attacks.result import AttackResult, Task
 from lightning_freq.errors import InputError, check_choice, check_range
-from lightning_freq.fp32 import exact_kernels
+from lightning_freq.fp32 import disable_tf32
 from lightning_freq.spectral import Band
 
 MAX_STEPS, MAX_QUERIES = 10_000, 1_000_000
@@ -134,7 +134,7 @@ class Attack:
         """The state at iterate k + 1, from the in-band gradient, `loss` and `logits` at k."""
         raise NotImplementedError(f"{type(self).__name__} defines no step.")
 
-    def counts(self, k: int) -> bool:
+    def is_feasible_iterate(self, k: int) -> bool:
         """Whether iterate k meets the method's guarantees."""
         return True
 
@@ -160,7 +160,7 @@ class Attack:
         """
         check_pixels(images)
         self.band.check(*images.shape[-2:])
-        with evaluating(model), exact_kernels():
+        with evaluating(model), disable_tf32():
             outputs = check_model(model, images)
         check_labels(labels, len(images), outputs)
         if targets is not None:
@@ -183,7 +183,7 @@ class Attack:
         With `training` its images are to be trained on. It then keeps the trainer's arithmetic,
         and ascends the plain cross-entropy, as adversarial training does everywhere.
         """
-        arithmetic = nullcontext() if training else exact_kernels()
+        arithmetic = nullcontext() if training else disable_tf32()
         with evaluating(model), arithmetic, torch.inference_mode(False), torch.no_grad():
             # Half-precision pixels would lose a small step entirely.
             clean = images.to(torch.promote_types(images.dtype, torch.float32), copy=True)

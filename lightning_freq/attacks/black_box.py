@@ -46,7 +46,7 @@ class BlackBoxAttack(Attack, ABC):
         """The state with query k + 1 in `x`, from the `loss` at query k."""
 
     def step(self, state: State, gradient: Tensor, k: int) -> State:
-        return self.next_query(keep_best(state) if self.counts(k) else state, k)
+        return self.next_query(keep_best(state) if self.is_feasible_iterate(k) else state, k)
 
     def finish(self, state: State) -> State:
         return at_best(state)
@@ -66,7 +66,7 @@ class FourierZOO(BlackBoxAttack):
     def start(self, state: State) -> State:
         return state | {"base": state["x"], "estimate": torch.zeros_like(state["x"])}
 
-    def counts(self, k: int) -> bool:
+    def is_feasible_iterate(self, k: int) -> bool:
         return k % _QUERIES_PER_MOVE == 0 or k == self.steps
 
     def next_query(self, state: State, k: int) -> State:
@@ -76,7 +76,7 @@ class FourierZOO(BlackBoxAttack):
             state = state | {"loss_ahead": state["loss"]}
         elif place:
             state = self._with_slope(state, _wave(self.band, measured - 1, state["x"]))
-        if self.counts(k + 1):
+        if self.is_feasible_iterate(k + 1):
             return self._moved(state, k)
         wave = _wave(self.band, measured, state["x"])
         probe = wave * (self.eps / self.ball.size(wave))

@@ -19,7 +19,7 @@ _REPEATS_IF_IT_DRAWS = 200
 
 
 @dataclass(frozen=True)
-class Habits:
+class ModelTraits:
     outputs: int
     is_random: bool
     """One batch gives different outputs, through randomness or through a state that it keeps."""
@@ -28,7 +28,7 @@ class Habits:
 
 
 @torch.no_grad()
-def find_habits(model: nn.Module, images: Tensor) -> Habits:
+def probe_model(model: nn.Module, images: Tensor) -> ModelTraits:
     """Try a model in eval mode on the first image, beside made-up ones."""
     image = images[:1].float()
     # Noise has no symmetry that could hide a flip or a shift.
@@ -39,7 +39,7 @@ def find_habits(model: nn.Module, images: Tensor) -> Habits:
     draws = not torch.equal(before, _generator_state(image.device))
     repeats = _REPEATS_IF_IT_DRAWS if draws else _REPEATS
     is_random = any(_differ(first, _together(model, pair)) for _ in range(repeats))
-    return Habits(
+    return ModelTraits(
         outputs=first.shape[1],
         is_random=is_random,
         depends_on_batch=not is_random and _differ(first[0], _together(model, other_pair)[0]),
@@ -62,19 +62,19 @@ def _generator_state(device: torch.device) -> Tensor:
     return torch.cat([torch.get_rng_state(), *on_gpu])
 
 
-class Steadied(nn.Module):
+class EOTModel(nn.Module):
     """A model as an attack should see it: with logits, and averaged over its randomness."""
 
-    def __init__(self, model: nn.Module, habits: Habits) -> None:
+    def __init__(self, model: nn.Module, traits: ModelTraits) -> None:
         super().__init__()
-        self.model, self.habits = model, habits
+        self.model, self.traits = model, traits
 
     def forward(self, pixels: Tensor) -> Tensor:
-        if self.habits.is_random:
+        if self.traits.is_random:
             output = _MeanOfDraws.apply(pixels, self.model)
         else:
             output = logits_of(self.model, pixels).float()
-        return output.clamp_min(1e-37).log() if self.habits.returns_probabilities else output
+        return output.clamp_min(1e-37).log() if self.traits.returns_probabilities else output
 
 
 class _MeanOfDraws(torch.autograd.Function):
@@ -144,25 +144,25 @@ def check_labels(labels: Tensor, images: int, outputs: int, name: str = "labels"
 
 def check_model(model: nn.Module, images: Tensor) -> int:
     """Warn of a model, in eval mode, that defeats gradient attacks. Returns its output count."""
-    habits = find_habits(model, images)
-    if habits.is_random:
+    traits = probe_model(model, images)
+    if traits.is_random:
         warn(
             "The model is not deterministic: one image gave two outputs in eval mode. The "
             f"thorough attack averages its logits over {DRAWS} passes. The other attacks do not, "
             "so they overstate its robustness."
         )
-    if habits.depends_on_batch:
+    if traits.depends_on_batch:
         warn(
             "The model's output for an image depends on the other images in its batch, as with "
             "BatchNorm that keeps no running statistics. Every figure then depends on the batch "
             "size, and an attack that works in one batch may fail in another."
         )
-    if habits.returns_probabilities:
+    if traits.returns_probabilities:
         warn(
             "The model returns probabilities, not logits. A second softmax flattens the "
             "gradient and overstates robustness. Remove the model's softmax."
         )
-    return habits.outputs
+    return traits.outputs
 
 
 class GradientGuard:

@@ -122,7 +122,7 @@ class Loop:
         state = state | {"logits": logits.detach().float(), "loss": loss.detach()}
         going = None
         is_clean = k == 0 and not attack.random_start
-        if is_clean or attack.counts(k):
+        if is_clean or attack.is_feasible_iterate(k):
             state = _noted(state, _succeeds(state, is_clean), max(k, int(attack.random_start)))
             going = self._retire_fooled(state, k)
         if last:

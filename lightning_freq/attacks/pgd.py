@@ -65,7 +65,7 @@ class StrictPGD(Attack):
     def start(self, state: State) -> State:
         return state | {"x": self.clip(state["x"], state), "momentum": torch.zeros_like(state["x"])}
 
-    def counts(self, k: int) -> bool:
+    def is_feasible_iterate(self, k: int) -> bool:
         return k == self.steps or self.band == FULL
 
     def step(self, state: State, gradient: Tensor, k: int) -> State:

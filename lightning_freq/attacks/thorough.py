@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lightning_freq.attacks.base import Attack
 from lightning_freq.attacks.black_box import BlackBoxAttack, FourierZOO, Square
-from lightning_freq.attacks.checks import DRAWS, Steadied, audit, find_habits
+from lightning_freq.attacks.checks import DRAWS, EOTModel, audit, probe_model
 from lightning_freq.attacks.forward import chunk_size, predict
 from lightning_freq.attacks.loop import State, at_best, keep_best
 from lightning_freq.attacks.losses import is_wrong, lead, margin
@@ -70,7 +70,7 @@ class Climb(StrictPGD):
         return lead(logits, labels, targets)
 
     def step(self, state: State, gradient: Tensor, k: int) -> State:
-        state = keep_best(state) if self.counts(k) else state
+        state = keep_best(state) if self.is_feasible_iterate(k) else state
         momentum = self.ball.rescaled(gradient).add_(state["momentum"], alpha=_MOMENTUM[self.norm])
         state = long_step(self, state | {"momentum": momentum}, momentum, 1 - k / self.steps)
         return make_feasible(self, state) if k + 1 == self.steps else state
@@ -127,9 +127,9 @@ class _Cascade:
 
     def __init__(self, attack: ThoroughAttack, task: Task) -> None:
         self.attack, self.clean, self.labels = attack, task.clean, task.labels
-        self.habits = find_habits(task.model, task.clean)
-        is_odd = self.habits.is_random or self.habits.returns_probabilities
-        self.task = replace(task, model=Steadied(task.model, self.habits)) if is_odd else task
+        self.traits = probe_model(task.model, task.clean)
+        is_odd = self.traits.is_random or self.traits.returns_probabilities
+        self.task = replace(task, model=EOTModel(task.model, self.traits)) if is_odd else task
         self.images, self.logits = task.clean.clone(), predict(self.task.model, task.clean)
         self.gaps = -_leads(self.logits, self.labels)
         self.leads = -self.gaps
@@ -138,7 +138,7 @@ class _Cascade:
         self.forward, self.backward = torch.ones_like(self.labels), torch.zeros_like(self.labels)
 
     def climb(self, stage: GradientStage) -> None:
-        count = min(stage.rivals, self.habits.outputs - 1)
+        count = min(stage.rivals, self.traits.outputs - 1)
         closest = self.leads.argsort(dim=1, descending=True, stable=True)[:, :count]
         # A class whose logit the model fixes at −∞ is no rival.
         chosen = self._standing()[:, None] & self.leads.gather(1, closest).isfinite()
@@ -157,7 +157,7 @@ class _Cascade:
         self._run("strict", strict, self._standing().nonzero()[:, 0])
 
     def search_without_gradients(self) -> None:
-        if self.habits.is_random:
+        if self.traits.is_random:
             # A search that keeps whichever query looks best would only collect lucky draws.
             return
         by_gradients = self._progress(self.leads).amax(1)
@@ -180,7 +180,7 @@ class _Cascade:
             )
 
     def result(self) -> AttackResult:
-        if self.habits.is_random:
+        if self.traits.is_random:
             self.forward, self.backward = (
                 DRAWS * (self.forward + self.backward),
                 DRAWS * self.backward,
@@ -232,7 +232,7 @@ class _Cascade:
                 seeds=seeds[part],
                 targets=None if rivals is None else rivals[part],
                 # A climb is short, and by going on it leaves no image on the very boundary.
-                stop_when_fooled=rivals is None and not self.habits.is_random,
+                stop_when_fooled=rivals is None and not self.traits.is_random,
             )
             self._note(rows[part], stage.solve(task))
         self._confirm(rows.unique())

@@ -14,8 +14,8 @@ from lightning_freq.config import Config
 from lightning_freq.data.config import DataConfig
 from lightning_freq.data.external.dataloader import seeded
 from lightning_freq.distributed import ranks
-from lightning_freq.errors import InputError, collected_doubts, nearest, some, warn
-from lightning_freq.evaluation.checks import with_chance_doubt
+from lightning_freq.errors import InputError, capture_warnings, nearest, quoted, warn
+from lightning_freq.evaluation.checks import with_chance_warning
 from lightning_freq.evaluation.conditions import (
     Condition,
     Size,
@@ -75,7 +75,7 @@ def analyze(
         torch.inference_mode(False),
         torch.compiler.set_stance("force_eager"),
     ):
-        with collected_doubts() as doubts:
+        with capture_warnings() as doubts:
             subject = Subject.of(model, config, normalisation, device)
             is_stored = isinstance(data, str | PathLike)
             material = (
@@ -98,11 +98,11 @@ def analyze(
         )
         evaluator = Evaluator(subject.model, conditions, fill, seed)
         records = images.measure(evaluator, config.eval.limit, info, subject.device)
-        with collected_doubts():
+        with capture_warnings():
             examples = images.examples(subject.device)
             picture = draw_examples(subject.model, examples, BandFilter(own, fill), conditions)
     if outputs is not None:
-        records = with_chance_doubt(records, outputs, _CAUSES_OF_GUESSING)
+        records = with_chance_warning(records, outputs, _CAUSES_OF_GUESSING)
     result = Result(records, picture)
     for doubt in result.info.warnings:
         warn(doubt)
@@ -126,7 +126,7 @@ def _config(
         of_data["path"] = fspath(data)
     elif unused := [name for name in of_data if name not in _FOR_ANY_DATA]:
         raise InputError(
-            f"{some(unused)} is for a folder or a file. Images in memory are measured as they are."
+            f"{quoted(unused)} is for a folder or a file. Images in memory are measured as they are."
         )
     objects = [attack] if isinstance(attack, Attack) else attack
     if isinstance(objects, list | tuple) and all(isinstance(one, Attack) for one in objects):

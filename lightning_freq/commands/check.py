@@ -25,7 +25,7 @@ from lightning_freq.data.decode import DamagedImage
 from lightning_freq.data.image_set import ImageSet
 from lightning_freq.data.sources.opening import align_classes, open_source
 from lightning_freq.data.transforms import CenterCrop, evaluation_crop
-from lightning_freq.errors import InputError, some, warn
+from lightning_freq.errors import InputError, quoted, warn
 from lightning_freq.models.providers.python_file import UserCode
 from lightning_freq.report.terminal import Progress
 from lightning_freq.spectral import Band, parse_bands
@@ -125,5 +125,5 @@ def _doubt_bands(
         if len(small := np.flatnonzero(highest_radius < lowest_radius - 1e-3)):
             warn(
                 f'{name}: {len(small):,} images are so small that band "{band}" holds only '
-                f"upsampling: {some(images.ids.take(small))}."
+                f"upsampling: {quoted(images.ids.take(small))}."
             )

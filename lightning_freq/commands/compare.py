@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from lightning_freq.errors import InputError, warn
-from lightning_freq.report.advice import doubts
+from lightning_freq.report.advice import run_warnings
 from lightning_freq.report.report import page_of_runs, side_by_side
 from lightning_freq.report.sections.comparison import (
     comparison_table,
@@ -25,7 +25,7 @@ def print_comparison(*paths: Path, out: Path | None = None) -> None:
     """Each path is a run or a folder of runs. `out` gets the report, and its tables as files."""
     runs = _open([path.expanduser() for path in paths])
     runs, warnings = _on_the_same_images(runs)
-    for doubt in warnings + doubts(runs):
+    for doubt in warnings + run_warnings(runs):
         warn(doubt)
     figures, findings = side_by_side(runs)
     print(f"First: {runs[0].name}")

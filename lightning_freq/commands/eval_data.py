@@ -12,7 +12,7 @@ from lightning_freq.data.config import DataConfig
 from lightning_freq.data.datamodule import BandDataModule
 from lightning_freq.data.image_set import ImageSet
 from lightning_freq.data.sources.opening import evaluation_images
-from lightning_freq.errors import collected_doubts
+from lightning_freq.errors import capture_warnings
 from lightning_freq.models.classifier import ModelSpec
 from lightning_freq.models.config import ModelConfig
 from lightning_freq.store.checkpoints import read_torch_file
@@ -56,10 +56,10 @@ def labelled_images(config: Config, spec: ModelSpec) -> tuple[Config, ImageSet]:
 
 def training_doubts(config: Config, data: BandDataModule) -> list[str]:
     """What a training run's report says of its data."""
-    with collected_doubts() as doubts:
+    with capture_warnings() as doubts:
         if config.model.pretrained:
             doubt_pretraining(data.splits[1])
-    return data.doubts + doubts
+    return data.warnings + doubts
 
 
 def _inherit(given: DataConfig, run: DataConfig, folder: RunFolder) -> DataConfig:

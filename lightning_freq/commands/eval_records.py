@@ -6,7 +6,7 @@ import pyarrow.compute as pc
 from PIL import Image
 
 from lightning_freq.errors import InputError, warn
-from lightning_freq.evaluation.checks import with_attack_doubts, with_chance_doubt
+from lightning_freq.evaluation.checks import with_attack_warnings, with_chance_warning
 from lightning_freq.report import pictures
 from lightning_freq.report.tables import write_results
 from lightning_freq.results.aggregate import summarise
@@ -54,7 +54,7 @@ def finish(folder: RunFolder, tracker: Tracker, outputs: int, picture: Image.Ima
     records = folder.read_records()
     if records is None or not len(records.table):
         raise InputError("every image is damaged. `lightning-freq check` lists the causes.")
-    records = with_chance_doubt(with_attack_doubts(records), outputs, _CAUSES_OF_GUESSING)
+    records = with_chance_warning(with_attack_warnings(records), outputs, _CAUSES_OF_GUESSING)
     for doubt in records.info.warnings:
         warn(doubt)
     records.write(folder.records)

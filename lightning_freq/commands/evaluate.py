@@ -36,7 +36,7 @@ from lightning_freq.data.sources.opening import data_name
 from lightning_freq.data.transforms import evaluation_crop
 from lightning_freq.distributed import ranks, signals
 from lightning_freq.distributed.launch import Cluster, launched
-from lightning_freq.errors import InputError, collected_doubts, some, warn
+from lightning_freq.errors import InputError, capture_warnings, quoted, warn
 from lightning_freq.evaluation.conditions import attacks_in, evaluation_conditions
 from lightning_freq.evaluation.evaluator import Evaluator
 from lightning_freq.evaluation.measure import measure, own_share
@@ -60,7 +60,7 @@ def evaluate(config: Config, model: nn.Module | None = None) -> pd.DataFrame:
     with launched(config.trainer) as cluster:
         if config.out and ranks.on_first(lambda: RunFolder(str(config.out)).began_in_format_1):
             config = with_old_seed(config)
-        with collected_doubts() as doubts:
+        with capture_warnings() as doubts:
             model, spec, weights = ranks.on_every(
                 lambda: prepare_model(config, cluster.device, model)
             )
@@ -92,7 +92,7 @@ def _is_finished(folder: RunFolder, config: Config) -> bool:
     skipped = StoredRecords(folder.records).info.skipped if folder.finished else ()
     if skipped and not config.data.skip_damaged:
         raise InputError(
-            f"{folder.path} left out damaged images: {some(skipped)}. Add data.skip_damaged=true "
+            f"{folder.path} left out damaged images: {quoted(skipped)}. Add data.skip_damaged=true "
             "to see its table, or mend them and give another out=FOLDER."
         )
     return folder.finished

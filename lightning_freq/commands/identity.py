@@ -20,10 +20,9 @@ from lightning_freq.data.image_set import (
     TRAINING_BYTES,
     ImageSet,
     checksums,
-    followed,
 )
 from lightning_freq.data.sampler import visited
-from lightning_freq.errors import InputError, some
+from lightning_freq.errors import InputError, quoted
 from lightning_freq.models.load import fingerprint
 from lightning_freq.store.identity import (
     CHECKSUMS,
@@ -111,7 +110,7 @@ class Origin:
         if used:
             raise InputError(
                 f"{folder.path} holds a run on images with the same names as before, and other "
-                f"content: {some(used)}. {_WHAT_TO_DO}"
+                f"content: {quoted(used)}. {_WHAT_TO_DO}"
             )
         return listed
 
@@ -138,7 +137,7 @@ def list_images(by_role: Mapping[str, ImageSet]) -> pd.DataFrame:
     """The images whose content is followed, and all that were held out, since that is the split."""
     parts = []
     for role, images in by_role.items():
-        ids = followed(images, TRAINING_BYTES if role == TRAINED_ON else MEASURED_BYTES)
+        ids = ids_to_checksum(images, TRAINING_BYTES if role == TRAINED_ON else MEASURED_BYTES)
         sums = pd.Series(checksums(images, ids), ids, "Int64")
         if role == HELD_OUT:
             sums = sums.reindex(images.ids.to_pylist())

@@ -8,9 +8,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lightning_freq.config import Config
-from lightning_freq.data.image_set import MEASURED_BYTES, ImageSet, checksums, followed
+from lightning_freq.data.image_set import MEASURED_BYTES, ImageSet, checksums, ids_to_checksum
 from lightning_freq.distributed import ranks
-from lightning_freq.errors import InputError, some, warn
+from lightning_freq.errors import InputError, quoted, warn
 from lightning_freq.models.classifier import ModelSpec
 from lightning_freq.store.identity import HELD_OUT, TRAINED_ON, read_images
 from lightning_freq.store.run_folder import RunFolder
@@ -30,12 +30,12 @@ def unseen_by(folder: RunFolder, run: Config, images: ImageSet, *, is_own: bool)
     if not len(rows):
         raise InputError(
             f"none of the images that {folder.path} held out is in {run.data.path} now, such as "
-            f"{some(held_out, 2)}. Restore them, or give other images as data.path."
+            f"{quoted(held_out, 2)}. Restore them, or give other images as data.path."
         )
     if missing := sorted(set(held_out) - set(images.ids.take(rows).to_pylist())):
         warn(
             f"{len(missing):,} of the {len(held_out):,} images that the run held out are gone or "
-            f"renamed, and are left out: {some(missing)}."
+            f"renamed, and are left out: {quoted(missing)}."
         )
     if ranks.rank() == 0:
         log.info(f"Of these, only the {len(rows):,} that {folder.path} held out are measured.")
@@ -72,12 +72,12 @@ def doubt_overlap(folder: RunFolder, images: ImageSet) -> None:
     stored = read_images(folder.images)
     if stored is None or ranks.rank() > 0:
         return
-    ids = followed(images, MEASURED_BYTES)
+    ids = ids_to_checksum(images, MEASURED_BYTES)
     trained_on = stored.loc[stored["role"] == TRAINED_ON, "checksum"].dropna().to_numpy("int64")
     if seen := np.array(ids)[np.isin(checksums(images, ids), trained_on)].tolist():
         warn(
             f"At least {len(seen):,} of these {len(images):,} images are ones that the model was "
-            f"trained on, so its accuracy is too high: {some(seen)}."
+            f"trained on, so its accuracy is too high: {quoted(seen)}."
         )
 
 

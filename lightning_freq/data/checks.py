@@ -12,7 +12,7 @@ from PIL import Image
 from lightning_freq.data.decode import HAD_16_BITS, HAD_ALPHA
 from lightning_freq.data.image_set import ImageSet, sample
 from lightning_freq.data.transforms import small_side
-from lightning_freq.errors import some, warn
+from lightning_freq.errors import quoted, warn
 
 _FAINT_RANGE = 16
 _OUTLIERS = 0.001
@@ -140,6 +140,6 @@ def duplicates(splits: Mapping[str, tuple[ImageSet, np.ndarray]]) -> Iterator[st
             classes.add(images.classes[images.labels[row]])
         if group["split"].nunique() > 1:
             also = " and two classes" * (len(classes) > 1)
-            yield f"identical images are in two splits{also}: {some(ids)}."
+            yield f"identical images are in two splits{also}: {quoted(ids)}."
         elif len(classes) > 1:
-            yield f"identical images are in two classes: {some(ids)}."
+            yield f"identical images are in two classes: {quoted(ids)}."

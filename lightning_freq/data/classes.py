@@ -12,7 +12,7 @@ import pyarrow as pa
 from timm.data import ImageNetInfo
 
 from lightning_freq.data.tables import read_table
-from lightning_freq.errors import InputError, some, warn
+from lightning_freq.errors import InputError, quoted, warn
 
 _NUMBER = re.compile(r"([0-9]+)(?:\.0+)?")
 _CIFAR_10 = (
@@ -46,7 +46,7 @@ def encode_labels(labels: pa.Array, first_label: int) -> tuple[np.ndarray, tuple
         spellings[" ".join(name.casefold().split())].append(name)
     if clash := next((group for group in spellings.values() if len(group) > 1), None):
         raise InputError(
-            f"classes {some(clash)} differ only in case or spaces. Give them one name."
+            f"classes {quoted(clash)} differ only in case or spaces. Give them one name."
         )
     position = {name: index for index, name in enumerate(classes)}
     codes = np.array([position[name] for name in names], dtype=np.int32)
@@ -73,7 +73,7 @@ def match_to_head(
         if tuple(classes) != _CIFAR_10:
             warn(
                 "The model does not name its outputs, so they are taken to be the classes in "
-                f"sorted order, as in torchvision: {some(classes)}. If they are not, give "
+                f"sorted order, as in torchvision: {quoted(classes)}. If they are not, give "
                 "data.class_map=FILE."
             )
         return list(range(outputs))
@@ -86,11 +86,13 @@ def match_to_head(
         positions = {str(index): [index] for index in range(outputs)}
     found = [positions.get(name) or candidates.get(_fold(name), []) for name in names]
     if unclear := [name for name, match in zip(names, found, strict=True) if len(match) > 1]:
-        raise InputError(f"class {some(unclear)} fits several outputs of the model. {_HOW_TO_MAP}")
+        raise InputError(
+            f"class {quoted(unclear)} fits several outputs of the model. {_HOW_TO_MAP}"
+        )
     if unknown := [name for name, match in zip(names, found, strict=True) if not match]:
         hint = " If labels count from 1, set data.first_label=1." * all(map(str.isdigit, unknown))
         raise InputError(
-            f"class {some(unknown)} is not among the {outputs:,} outputs of the model.{hint} "
+            f"class {quoted(unknown)} is not among the {outputs:,} outputs of the model.{hint} "
             + _HOW_TO_MAP
         )
     return [match[0] for match in found]
@@ -136,7 +138,7 @@ def _read_class_map(path: Path) -> dict[str, str]:
         raise InputError(f"{path} has {table.shape[1]} columns: expected a class and its output.")
     names, targets = (table[column].map(canonical) for column in table)
     if len(repeated := names[names.duplicated()]):
-        raise InputError(f"{path} repeats class {some(repeated)}.")
+        raise InputError(f"{path} repeats class {quoted(repeated)}.")
     return dict(zip(names, targets, strict=True))
 
 

@@ -25,7 +25,7 @@ from lightning_freq.data.image_set import ImageSet
 from lightning_freq.data.sampler import EpochSampler
 from lightning_freq.data.sources.opening import native_size, training_images
 from lightning_freq.data.transforms import CenterCrop, evaluation_crop, training_crop
-from lightning_freq.errors import InputError, collected_doubts, warn
+from lightning_freq.errors import InputError, capture_warnings, warn
 from lightning_freq.spectral import IMAGENET_MEAN, Band, BandFilter, Fill, parse_bands
 
 DEFAULT_SIZE = 224
@@ -82,7 +82,7 @@ class BandDataModule(LightningDataModule):
         """The epoch, and the step within it, at which training resumes."""
         self.skipped = 0
         """How many damaged training images this process has replaced."""
-        self.doubts: list[str] = []
+        self.warnings: list[str] = []
         """The warnings that reading the data gave."""
         self.val_limit: int | None = None
         """Validate on a class-balanced subset of this many images."""
@@ -109,9 +109,9 @@ class BandDataModule(LightningDataModule):
 
     @cached_property
     def splits(self) -> tuple[ImageSet, ImageSet]:
-        with collected_doubts() as self.doubts:
+        with capture_warnings() as self.warnings:
             train, val = training_images(self.config, self.size, self.config.seed)
-        for doubt in self.doubts:
+        for doubt in self.warnings:
             warn(doubt)
         return train if self.limit is None else train.balanced(self.seed, self.limit), val
 

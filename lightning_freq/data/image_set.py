@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from PIL import Image
 
 from lightning_freq.data.decode import DamagedImage
-from lightning_freq.errors import InputError, some
+from lightning_freq.errors import InputError, quoted
 
 _ROWS_AT_ONCE = 1 << 16
 _SAMPLES = 16
@@ -57,7 +57,7 @@ class ImageSet:
         counts = np.bincount(self.labels, minlength=len(self.classes))
         if single := [name for name, count in zip(self.classes, counts, strict=True) if count == 1]:
             raise InputError(
-                f"the data has no validation split, and class {some(single)} has one image, too "
+                f"the data has no validation split, and class {quoted(single)} has one image, too "
                 "few to split. Add images, or give train and val folders."
             )
         held_out = np.clip(np.round(counts * val_fraction), 1, counts - 1)
@@ -79,7 +79,7 @@ class ImageSet:
     def _lots(self, seed: int) -> np.ndarray:
         """Drawn from the bare file name, so that every layout of the data gives one subset."""
         stems = (pc.replace_substring_regex(ids, r"^.*/|\.[^./]*$", "") for ids in self._slices())
-        return np.concatenate([draw_lots(stem.to_pylist(), seed) for stem in stems])
+        return np.concatenate([hash_keys(stem.to_pylist(), seed) for stem in stems])
 
     def _slices(self) -> Iterator[pa.Array]:
         for start in range(0, len(self), _ROWS_AT_ONCE):
@@ -97,7 +97,7 @@ class Source(Protocol):
         """Which of its parts are taken as what."""
 
 
-def draw_lots(names: Sequence[str], seed: int) -> np.ndarray:
+def hash_keys(names: Sequence[str], seed: int) -> np.ndarray:
     """A pseudo-random number for each name, which depends on that name and the seed alone."""
     return pd.util.hash_array(np.array(names, dtype=object), hash_key=f"{seed:016x}")
 
@@ -133,7 +133,7 @@ _SIZE_SAMPLES = 32
 _THREADS, _IMAGES_A_TASK = 8, 256
 
 
-def followed(images: ImageSet, budget: int) -> list[str]:
+def ids_to_checksum(images: ImageSet, budget: int) -> list[str]:
     """The ids whose content is checked at each start: all, or as many as `budget` bytes hold."""
     sizes = [len(images.stored(name)) for name in _evenly(images, _SIZE_SAMPLES)]
     return _evenly(images, min(MAX_FOLLOWED, budget * len(sizes) // max(1, sum(sizes))))

@@ -19,7 +19,7 @@ from lightning.fabric.strategies import DDPStrategy
 from lightning_freq.distributed import interfaces, ranks, watchdog
 from lightning_freq.distributed.config import TrainerConfig, keep_freed_memory, release_freed_memory
 from lightning_freq.distributed.gpus import check_gpu, choose_accelerator
-from lightning_freq.errors import InputError, RunError, some
+from lightning_freq.errors import InputError, RunError, quoted
 
 DEFAULT_PORT = "29500"
 _NCCL_MARGIN = timedelta(minutes=1)
@@ -58,7 +58,7 @@ def launched(config: TrainerConfig) -> Iterator[Cluster]:
         if cluster.world_size > 1:
             timeout = timedelta(minutes=config.timeout_minutes)
             _connect(cluster, timeout)
-            stack.enter_context(watchdog.watched(timeout))
+            stack.enter_context(watchdog.abort_if_a_rank_dies(timeout))
         yield cluster
 
 
@@ -158,7 +158,7 @@ def _check_interface() -> None:
     if rule and not interfaces.chosen_by(rule, names := interfaces.interfaces()):
         raise InputError(
             f"NCCL_SOCKET_IFNAME={rule} fits no network interface of this node, which has "
-            f"{some(names)}. Correct it, or unset it."
+            f"{quoted(names)}. Correct it, or unset it."
         )
 
 

@@ -44,7 +44,7 @@ def ends_all(error: BaseException) -> bool:
 
 
 @contextmanager
-def watched(timeout: timedelta) -> Iterator[None]:
+def abort_if_a_rank_dies(timeout: timedelta) -> Iterator[None]:
     heartbeat = _Heartbeat(ranks.gloo_group("heartbeat", timeout))
     heartbeat.start()
     try:

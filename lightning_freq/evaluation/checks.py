@@ -17,7 +17,7 @@ _TELLING_EPS = {"linf": 8 / 255, "l2": 1.0}
 _ADVICE = "Its gradients may be masked, or the attack too weak. Use attack.method=thorough."
 
 
-def with_attack_doubts(records: Records) -> Records:
+def with_attack_warnings(records: Records) -> Records:
     """One epoch's records, with a warning for each sign that they overstate robustness."""
     attacked = records.table.filter(
         (pc.field("family") == "attack")
@@ -93,7 +93,7 @@ def _name(row: pd.Series) -> str:
 _MARGIN = 0.05
 
 
-def with_chance_doubt(records: Records, outputs: int, causes: str) -> Records:
+def with_chance_warning(records: Records, outputs: int, causes: str) -> Records:
     """`causes` lists what to check, in the words of the caller's own settings."""
     band = records.info.band
     clean = records.table.filter((pc.field("band") == band) & (pc.field("family") == "clean"))

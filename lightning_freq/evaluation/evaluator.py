@@ -17,8 +17,15 @@ from lightning_freq.attacks.forward import chunk_size, evaluating, input_gradien
 from lightning_freq.errors import InputError, warn
 from lightning_freq.evaluation.conditions import Condition
 from lightning_freq.evaluation.perturbations.base import Perturbation, Perturbed, sizes
-from lightning_freq.evaluation.scene import Batch, Images, ImageSource, Others, Pairs, Scene
-from lightning_freq.fp32 import exact_kernels
+from lightning_freq.evaluation.scene import (
+    Batch,
+    Images,
+    ImageSource,
+    Others,
+    Pairs,
+    PerturbationInput,
+)
+from lightning_freq.fp32 import disable_tf32
 from lightning_freq.spectral import Band, Fill, radial_energy
 from lightning_freq.store.records import SCHEMA, concatenated
 
@@ -50,7 +57,7 @@ class Evaluator:
         check_pixels(images.pixels)
         with (
             evaluating(self.model),
-            exact_kernels(),
+            disable_tf32(),
             torch.autocast(images.pixels.device.type, torch.bfloat16, enabled=self.bf16),
         ):
             if self._outputs is None:
@@ -70,7 +77,7 @@ class Evaluator:
                 return []
             if not (count := batch.count(condition.limit)):
                 continue
-            scene = Scene(batch, count, condition.band, condition.placement)
+            scene = PerturbationInput(batch, count, condition.band, condition.placement)
             if condition.perturbation is None:
                 columns = _clean(scene, batch.count(condition.gradient_limit))
                 columns["energy_kept"] = energy_kept(shares(), scene.band, images.pixels)[:count]
@@ -90,7 +97,7 @@ class Evaluator:
         return Pairs(self.source, self.seed)
 
 
-def _clean(scene: Scene, gradients: int) -> Columns:
+def _clean(scene: PerturbationInput, gradients: int) -> Columns:
     columns = outcome(scene.clean_logits(), scene.labels)
     if gradients:
         pixels, labels = scene.pixels[:gradients], scene.labels[:gradients]
@@ -98,7 +105,7 @@ def _clean(scene: Scene, gradients: int) -> Columns:
     return columns
 
 
-def _perturbed(scene: Scene, perturbation: Perturbation) -> Columns:
+def _perturbed(scene: PerturbationInput, perturbation: Perturbation) -> Columns:
     result = perturbation.apply(scene)
     if not isinstance(result, Perturbed) or result.pixels.shape != scene.pixels.shape:
         raise InputError(

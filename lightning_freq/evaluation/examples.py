@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from lightning_freq.attacks import Attack
 from lightning_freq.errors import InputError
 from lightning_freq.evaluation.perturbations import Perturbation
-from lightning_freq.evaluation.scene import Batch, Images, Others, Scene
+from lightning_freq.evaluation.scene import Batch, Images, Others, PerturbationInput
 from lightning_freq.spectral import Band, Fill
 
 
@@ -23,7 +23,7 @@ def perturbed_examples(
 ) -> dict[str, Tensor]:
     """The images through a band and then under each perturbation, by its key."""
     batch = Batch(images, model, fill, 0, _no_others)
-    scene = Scene(batch, len(images.ids), band, "filter_first")
+    scene = PerturbationInput(batch, len(images.ids), band, "filter_first")
     return {perturbation.key: perturbation.apply(scene).pixels for perturbation in perturbations}
 
 

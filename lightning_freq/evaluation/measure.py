@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from lightning_freq.distributed import ranks, signals
-from lightning_freq.errors import Interrupted, collected_doubts
+from lightning_freq.errors import Interrupted, capture_warnings
 from lightning_freq.evaluation.conditions import attacks_in
 from lightning_freq.evaluation.evaluator import Evaluator
 from lightning_freq.evaluation.scene import Images
@@ -52,7 +52,7 @@ def _measure_next(
     if batch is None:
         return None
     # Warnings travel with the records, so that a report shows them whichever process met them.
-    with collected_doubts() as doubts:
+    with capture_warnings() as doubts:
         tables = list(evaluator.records(batch, signals.stop_requested))
     if signals.stop_requested():
         return None

@@ -150,7 +150,7 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class Scene:
+class PerturbationInput:
     """The first `count` images of a batch, with the input band's filter in its place."""
 
     _batch: Batch

@@ -25,7 +25,7 @@ from lightning_freq.evaluation.conditions import Condition
 from lightning_freq.evaluation.evaluator import Evaluator
 from lightning_freq.evaluation.perturbations.shortcuts import Shortcuts, ThroughMap
 from lightning_freq.evaluation.scene import Images, ImageSource
-from lightning_freq.fp32 import exact_kernels
+from lightning_freq.fp32 import disable_tf32
 from lightning_freq.spectral import Band, BandFilter, Fill
 from lightning_freq.spectral.array_mask import ArrayMask
 from lightning_freq.spectral.band import frequencies, pair_index, squared_radius
@@ -160,7 +160,7 @@ class Searcher:
         file = folder and folder / f"search-{self.band}-{self.images}.pt"
         # Half precision would drown the small changes that one bin makes.
         full_precision = torch.autocast(self._device.type, enabled=False)
-        with evaluating(self.model), exact_kernels(), full_precision:
+        with evaluating(self.model), disable_tf32(), full_precision:
             search = ranks.on_every(self._start)
             search = replace(search, levels=ranks.on_first(lambda: _saved_levels(file)))
             while not search.is_finished:

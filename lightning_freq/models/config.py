@@ -45,7 +45,7 @@ class ModelConfig:
         }
 
 
-class Hearsay(str):
+class UntrustedModelName(str):
     """The name of some code, as a checkpoint or a run's files give it. No loader takes it."""
 
 
@@ -54,12 +54,12 @@ def is_code(name: str) -> bool:
     return bool(re.fullmatch(r"(?s).+\.py:.*|exported:.*", name))
 
 
-def as_hearsay(name: str) -> str:
-    return Hearsay(name) if is_code(name) else name
+def as_untrusted(name: str) -> str:
+    return UntrustedModelName(name) if is_code(name) else name
 
 
 def check_named_by_user(name: str | None) -> None:
-    if isinstance(name, Hearsay):
+    if isinstance(name, UntrustedModelName):
         setting = shlex.quote(f"model.name={name}")
         raise InputError(
             f"this run's model is the code {name!r}, and code is not run on the word of a "

@@ -11,7 +11,7 @@ from torch import nn
 
 from lightning_freq.errors import InputError, warn
 from lightning_freq.models.classifier import Classifier, ModelSpec, check_runs_at
-from lightning_freq.models.config import ModelConfig, as_hearsay, is_code
+from lightning_freq.models.config import ModelConfig, as_untrusted, is_code
 from lightning_freq.models.providers.base import (
     IMAGENET_STD,
     RECIPE_RESIZE,
@@ -155,7 +155,7 @@ def _loader_of(checkpoint: Checkpoint, stored: ModelSpec, named: str | None, fil
     """The user's word counts for code, and for a network that only its own script can build."""
     if is_code(stored.name):
         typed = checkpoint.get("config", {}).get("model", {}).get("name") or ""
-        return loader_for(named or as_hearsay(typed if is_code(typed) else stored.name))
+        return loader_for(named or as_untrusted(typed if is_code(typed) else stored.name))
     if named is not None and is_code(named):
         return loader_for(named)
     loader = loader_for(stored.name)
@@ -195,7 +195,7 @@ def classifier_to_train(
 ) -> Classifier:
     """New weights are drawn from torch's global generator, so seed that first."""
     start = load_configured(config, size) if config.checkpoint else None
-    loader = loader_for(config.name or as_hearsay(start.spec.name if start else ""))
+    loader = loader_for(config.name or as_untrusted(start.spec.name if start else ""))
     if not loader.trainable:
         raise InputError(
             f'model "{loader.name}" is fixed in eval mode, so it cannot be trained. Give its code '

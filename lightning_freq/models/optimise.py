@@ -9,7 +9,7 @@ from timm.layers import BatchNormAct2d
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
-from lightning_freq.fp32 import exact_kernels
+from lightning_freq.fp32 import disable_tf32
 from lightning_freq.models.classifier import Classifier, probe_images, weight_dtype
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -43,7 +43,7 @@ def copy_of(module: Module) -> Module:
 
 
 @torch.no_grad()
-@exact_kernels()  # TF32 alone would make the two differ.
+@disable_tf32()  # TF32 alone would make the two differ.
 def _changed_if_same(
     plain: Classifier, change: Callable[[Classifier, Tensor], Tensor]
 ) -> Classifier:

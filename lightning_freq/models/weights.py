@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_freq.errors import InputError, some, warn
+from lightning_freq.errors import InputError, quoted, warn
 from lightning_freq.models.providers.base import (
     ODD_OUTPUTS,
     RECIPE_SIZE,
@@ -93,7 +93,7 @@ def choose_weights(content: Any, keys: Collection[str], wanted: str | None, file
         named = [each for each in options if each.name == wanted]
         options = named or [each for each in options if f".{wanted}." in f".{each.name}."]
         if not options:
-            names = some([each.name for each in whole or found], 8)
+            names = quoted([each.name for each in whole or found], 8)
             raise InputError(f'model.weights="{wanted}", but the weights in {file} are {names}.')
     if not whole:
         return max(options, key=lambda each: len(each.weights.keys() & set(keys))).weights
@@ -151,7 +151,7 @@ def _preferred(options: list[Candidate], file: str) -> Candidate:
             return few[0]
     raise InputError(
         f"{file} holds several sets of weights for this network: "
-        f"{some([each.name for each in options], 8)}. Choose one, as in "
+        f"{quoted([each.name for each in options], 8)}. Choose one, as in "
         f"model.weights={options[0].name}."
     )
 
@@ -166,7 +166,7 @@ def _mention_others(taken: Candidate, whole: list[Candidate], content: Any, file
         is_average = _AVERAGED.search(taken.name) or "current_model_state" in content
         warn(
             f"{file} holds several sets of weights. Taking {'the averaged ' if is_average else ''}"
-            f'"{taken.name}", not {some(others)}. To change that, set model.weights={others[0]}.'
+            f'"{taken.name}", not {quoted(others)}. To change that, set model.weights={others[0]}.'
         )
     unusable = list(_averages(content, _MAX_DEPTH))
     if unusable and not any(_AVERAGED.search(each.name) for each in whole):
@@ -203,7 +203,7 @@ def _mention_leftovers(taken: Candidate, file: str) -> None:
     prefixes = tuple(taken.prefixes)
     if left := [key for key in needed(taken.tensors) if not key.startswith(prefixes)]:
         warn(
-            f'{file} also holds {some(left, 3)}, outside "{taken.prefix}". They are not used. If '
+            f'{file} also holds {quoted(left, 3)}, outside "{taken.prefix}". They are not used. If '
             "they act on images or logits, give the whole network as model.name=FILE.py:FACTORY."
         )
 
@@ -251,8 +251,8 @@ def fill(backbone: nn.Module, weights: Weights, problem: str) -> None:
     missing = [key for key in needed(expected) if key not in weights]
     extra = [key for key in needed(weights) if key not in expected and key not in computed]
     if missing or extra:
-        sides = [f"only the file has {some(extra, 3)}"] if extra else []
-        sides += [f"only the network has {some(missing, 3)}"] if missing else []
+        sides = [f"only the file has {quoted(extra, 3)}"] if extra else []
+        sides += [f"only the network has {quoted(missing, 3)}"] if missing else []
         raise InputError(
             f"{problem}: {', and '.join(sides)}. Check model.name and model.args. Many networks "
             "have one name and other keys in timm and as torchvision:NAME."

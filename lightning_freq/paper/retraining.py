@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from lightning_freq.errors import some
+from lightning_freq.errors import quoted
 from lightning_freq.paper.figures import MIN_CLASS_IMAGES, class_correlations
 from lightning_freq.paper.verdicts.fragility import retrained_models_are_less_robust
 from lightning_freq.paper.verdicts.information import every_band_is_informative
@@ -190,7 +190,7 @@ def _classes(runs: Sequence[Result]) -> Figure:
     )
     table = table[["class", "class_rank", "training_band", *TOP1, "precision", "collapsed"]]
     flagged = table[table["collapsed"]]
-    collapsed = some(flagged["class"] + " in " + flagged["training_band"])
+    collapsed = quoted(flagged["class"] + " in " + flagged["training_band"])
     caption = (
         "Top-1 of each class for the model retrained on each band. Classes are ranked by their "
         f"accuracy in {first['training_band'].iloc[0]}: if bands agree on which classes are easy, "

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import pandas as pd
 
-from lightning_freq.errors import some
+from lightning_freq.errors import quoted
 from lightning_freq.report.page import Finding
 from lightning_freq.results.folders import command_of, stored_settings
 from lightning_freq.results.keys import ATTACK, THREAT
@@ -20,7 +20,7 @@ UNFINISHED = "The run is not finished, so its numbers will change."
 THOROUGH = "thorough"
 
 
-def doubts(runs: Sequence[Result]) -> list[str]:
+def run_warnings(runs: Sequence[Result]) -> list[str]:
     """Each doubt once, after the names of the runs that it concerns."""
     members = [one for run in runs for one in run.seeds.values()]
     concerned = defaultdict(list)
@@ -33,7 +33,7 @@ def doubts(runs: Sequence[Result]) -> list[str]:
     texts = [SYNTHETIC] if any(run.info.synthetic for run in members) else []
     if len(members) == 1:
         return texts + list(concerned)
-    return texts + [f"{some(names, 3)}: {text}" for text, names in concerned.items()]
+    return texts + [f"{quoted(names, 3)}: {text}" for text, names in concerned.items()]
 
 
 def is_unfinished(run: Result) -> bool:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from lightning_freq.report.advice import doubts, next_step, upper_bound
+from lightning_freq.report.advice import next_step, run_warnings, upper_bound
 from lightning_freq.report.findings import collapse_findings, comparison_findings, findings
 from lightning_freq.report.page import Figure, Finding, Page
 from lightning_freq.report.sections import figures, training
@@ -58,7 +58,7 @@ def result_page(run: Result) -> Page:
         training.class_table(run, classes),
     ]
     facts = {name: value for name, value in facts.items() if value}
-    return Page(run.name, facts, doubts([run]), shown, run_findings(run, classes))
+    return Page(run.name, facts, run_warnings([run]), shown, run_findings(run, classes))
 
 
 def run_findings(run: Result, classes: pd.DataFrame) -> list[Finding]:
@@ -85,7 +85,7 @@ def page_of_runs(
     }
     facts = {name: value for name, value in facts.items() if value}
     return Page(
-        title, facts, doubts(runs), [*compared, *overview(runs)], [*found, *upper_bound(runs)]
+        title, facts, run_warnings(runs), [*compared, *overview(runs)], [*found, *upper_bound(runs)]
     )
 
 

@@ -5,7 +5,7 @@ import secrets
 from dataclasses import replace
 from pathlib import Path
 
-from lightning_freq.errors import InputError, some
+from lightning_freq.errors import InputError, quoted
 from lightning_freq.report import pictures
 from lightning_freq.report.advice import UNFINISHED, is_unfinished
 from lightning_freq.report.report import run_page
@@ -58,6 +58,6 @@ def _check_free(path: Path) -> None:
         raise InputError(f"{path} is a file. Give a new folder to save the result in.")
     if taken := [name for name in _NAMES if (path / name).exists()]:
         raise InputError(
-            f"{path} already holds {some(taken, 3)}, and saving replaces nothing. "
+            f"{path} already holds {quoted(taken, 3)}, and saving replaces nothing. "
             "Give a new folder."
         )

@@ -7,7 +7,7 @@ from functools import cached_property
 
 import pandas as pd
 
-from lightning_freq.errors import some
+from lightning_freq.errors import quoted
 from lightning_freq.report.page import Figure
 from lightning_freq.results.aggregate import change_columns, reference_of
 from lightning_freq.results.keys import KEY, Key, keys_of
@@ -135,4 +135,4 @@ def what_intervals_cover(runs: Sequence[Result]) -> str:
     if not counts:
         return "95%, over the choice of images. With one seed, they do not cover training."
     text = f"95%, over images and seeds, around the mean of {' or '.join(map(str, counts))} seeds."
-    return text + f" With one seed, those of {some(alone)} cover only images." * bool(alone)
+    return text + f" With one seed, those of {quoted(alone)} cover only images." * bool(alone)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from lightning_freq.errors import InputError, some
+from lightning_freq.errors import InputError, quoted
 from lightning_freq.spectral.array_mask import ArrayMask
 from lightning_freq.store.files import FORMAT_VERSION, check_version, replacing
 
@@ -78,7 +78,7 @@ class Checkpoints:
         buffer.seek(0)
         if objects := torch.serialization.get_unsafe_globals_in_checkpoint(buffer):
             raise InputError(
-                f"a callback's state holds {some(objects)}, with which the run could not be "
+                f"a callback's state holds {quoted(objects)}, with which the run could not be "
                 "resumed safely. Let its state_dict() give tensors and plain values."
             )
         if is_best:

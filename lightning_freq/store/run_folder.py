@@ -12,7 +12,7 @@ from typing import Any
 
 import pyarrow.compute as pc
 
-from lightning_freq.errors import InputError, some
+from lightning_freq.errors import InputError, quoted
 from lightning_freq.store.checkpoints import Checkpoints
 from lightning_freq.store.files import FORMAT_VERSION, PARTIAL, read_json, write_text, writing
 from lightning_freq.store.masks import save_masks
@@ -114,7 +114,7 @@ class RunFolder:
             if self.has_progress or any(path.exists() for path in others):
                 raise InputError(
                     f"{self.path} holds files that a run would overwrite, and no run.json: "
-                    f"{some(sorted(file.name for file in self.path.glob('[!.]*')))}. "
+                    f"{quoted(sorted(file.name for file in self.path.glob('[!.]*')))}. "
                     "Give another out=FOLDER."
                 )
         self.metrics.refuse_foreign()

@@ -5,8 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lightning_freq.errors import some
-from lightning_freq.report.advice import doubts, upper_bound
+from lightning_freq.errors import quoted
+from lightning_freq.report.advice import run_warnings, upper_bound
 from lightning_freq.report.page import Figure, Finding, Page
 from lightning_freq.report.report import side_by_side, table_figures
 from lightning_freq.results.result import Result, open_run
@@ -22,7 +22,7 @@ def study_page(path: Path) -> Page:
     manifest = read_json(path / MANIFEST)
     groups, missing = _finished_runs(path, manifest)
     runs = [run for group in groups.values() for run in group]
-    warnings = [f"No table or verdict covers these runs: {some(missing, 12)}."] * bool(missing)
+    warnings = [f"No table or verdict covers these runs: {quoted(missing, 12)}."] * bool(missing)
     if not runs:
         return Page(manifest["title"], _facts(manifest, runs), warnings, [])
     figures = [figure for name in manifest["figures"] for figure in FIGURES[name](groups)]
@@ -39,7 +39,7 @@ def study_page(path: Path) -> Page:
             topics |= {finding.topic for finding in found}
     findings += upper_bound([run for name in groups if name in shown for run in groups[name]])
     return Page(
-        manifest["title"], _facts(manifest, runs), warnings + doubts(runs), figures, findings
+        manifest["title"], _facts(manifest, runs), warnings + run_warnings(runs), figures, findings
     )
 
 

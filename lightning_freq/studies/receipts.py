@@ -16,7 +16,7 @@ from lightning_freq.config import build
 from lightning_freq.data.config import DataConfig
 from lightning_freq.data.datamodule import DEFAULT_SIZE
 from lightning_freq.data.sources.opening import open_source
-from lightning_freq.errors import InputError, collected_doubts
+from lightning_freq.errors import InputError, capture_warnings
 from lightning_freq.models.config import ModelConfig
 from lightning_freq.models.load import fingerprint
 from lightning_freq.store.files import write_text
@@ -67,7 +67,7 @@ def _receipt(folder: Path, arguments: list[str], model: str | None, sources: str
 
 
 def _data_digest(config: DataConfig) -> str:
-    with collected_doubts():
+    with capture_warnings():
         source = open_source(config, config.size or DEFAULT_SIZE)
         val, train = source.val(), source.train()
     # Without a validation split, any of the images may be measured.

@@ -17,7 +17,7 @@ from lightning_freq.errors import (
     Interrupted,
     RunError,
     check_range,
-    some,
+    quoted,
 )
 from lightning_freq.report.terminal import print_table
 from lightning_freq.studies.definition import PlannedRun, Study
@@ -62,7 +62,7 @@ def run_study(study: Study, index: int | None = None) -> None:
     conclude_study(study, with_wandb=index is None or is_whole)
     if failed:
         raise RunError(
-            f"{len(failed)} of the study's runs failed, as said above: {some(failed)}. The report "
+            f"{len(failed)} of the study's runs failed, as said above: {quoted(failed)}. The report "
             "shows the others. Repeat the command to try them again."
         )
 

@@ -14,11 +14,11 @@ from torch import nn
 
 from lightning_freq.data.external.dataloader import seeded
 from lightning_freq.distributed import ranks
-from lightning_freq.errors import collected_doubts, warn
+from lightning_freq.errors import capture_warnings, warn
 from lightning_freq.evaluation.conditions import training_conditions
 from lightning_freq.evaluation.config import AttackConfig, EvalConfig
 from lightning_freq.evaluation.evaluator import Evaluator
-from lightning_freq.fp32 import exact_kernels
+from lightning_freq.fp32 import disable_tf32
 from lightning_freq.models.optimise import frozen_copy
 from lightning_freq.report import pictures
 from lightning_freq.report.tables import write_results
@@ -190,7 +190,7 @@ class BandEvaluation(Callback):
             # Compiled code would be compiled again for each size of batch, and for gradients.
             torch.compiler.set_stance("force_eager"),
             torch.inference_mode(False),
-            exact_kernels(),
+            disable_tf32(),
         ):
             yield
 
@@ -213,7 +213,7 @@ class BandEvaluation(Callback):
     def _rehearse(self, trainer: Trainer, images: UserImages) -> None:
         model = self._follower.model(trainer)
         examples = images.examples(trainer.strategy.root_device)
-        with collected_doubts():
+        with capture_warnings():
             evaluator, _ = self._evaluator(trainer, images, model)
             if examples.ids:
                 model.check_runs(examples.pixels)

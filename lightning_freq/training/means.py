@@ -1,4 +1,4 @@
-"""Means over images and processes, in which each image counts exactly once."""
+"""RunningMeans over images and processes, in which each image counts exactly once."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from torch.utils.data import DistributedSampler
 from torchmetrics import MeanMetric
 
 
-class Means(nn.ModuleDict):
+class RunningMeans(nn.ModuleDict):
     def __init__(self, *names: str) -> None:
         # By default a mean drops NaN, which would hide a diverged run, and waits for the device.
         super().__init__()
@@ -41,7 +41,7 @@ class Means(nn.ModuleDict):
             self._mean(name).weight.fill_(count)
 
     @torch.inference_mode(False)  # Or a later fit could not add to the sums that this makes.
-    def take(self, prefix: str) -> dict[str, Tensor]:
+    def compute_and_reset(self, prefix: str) -> dict[str, Tensor]:
         """The means since they were last taken, if there has been an update."""
         totals = self.totals()
         for name in self:

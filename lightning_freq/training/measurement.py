@@ -12,7 +12,7 @@ from lightning_freq.data.batches import EvaluationBatch, EvaluationImages
 from lightning_freq.data.external.dataloader import LoaderImages, Reader, first_batch, survey
 from lightning_freq.distributed import ranks
 from lightning_freq.errors import InputError
-from lightning_freq.evaluation.checks import with_attack_doubts
+from lightning_freq.evaluation.checks import with_attack_warnings
 from lightning_freq.evaluation.conditions import Condition, attacks_in
 from lightning_freq.evaluation.evaluator import Evaluator
 from lightning_freq.evaluation.examples import attack_examples
@@ -31,7 +31,7 @@ class UserImages:
     source: EvaluationImages | LoaderImages
     sample: EvaluationBatch
     """A few of the images, on the CPU."""
-    doubts: Sequence[str] = ()
+    warnings: Sequence[str] = ()
 
     @classmethod
     def of(cls, reader: Reader, seed: int, normalisation: Normalisation | None) -> "UserImages":
@@ -39,7 +39,7 @@ class UserImages:
         found = survey(reader, seed)
         source = found.images
         if not isinstance(source, LoaderImages):
-            return cls(source, first_batch(source, _EXAMPLE_IMAGES), found.doubts)
+            return cls(source, first_batch(source, _EXAMPLE_IMAGES), found.warnings)
         sample = first_batch(source, _SAMPLE_IMAGES)
         if normalisation is not None and normalisation.was_applied(sample.pixels):
             undo = normalisation.undo
@@ -47,7 +47,7 @@ class UserImages:
             source = replace(source, reader=undone)
             sample = sample._replace(pixels=undo(sample.pixels))
         ranks.on_every(lambda: check_loaded_pixels(sample.pixels))
-        return cls(source, sample, found.doubts)
+        return cls(source, sample, found.warnings)
 
     @property
     def size(self) -> tuple[int, int]:
@@ -71,7 +71,7 @@ class UserImages:
             evaluator.source = replace(source, count=total)
         else:
             evaluator.source = replace(source, order=source.order[:total])
-        info = replace(info, size=self.size, warnings=[*info.warnings, *self.doubts])
+        info = replace(info, size=self.size, warnings=[*info.warnings, *self.warnings])
         progress = Progress("Evaluating", total, "images", shown=ranks.rank() == 0)
         parts = []
         with closing(self.source.own_batches(limit, device)) as batches, closing(progress):
@@ -80,7 +80,7 @@ class UserImages:
                 progress.advance(count)
         if not any(len(part.table) for part in parts):
             raise InputError("every image is damaged, or the loader gave none this time.")
-        return with_attack_doubts(Records.join(parts))
+        return with_attack_warnings(Records.join(parts))
 
 
 def draw_examples(

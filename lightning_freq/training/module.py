@@ -18,14 +18,14 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from lightning_freq.data.datamodule import BandDataModule, Batch
 from lightning_freq.errors import InputError
-from lightning_freq.fp32 import exact_kernels
+from lightning_freq.fp32 import disable_tf32
 from lightning_freq.models.load import from_checkpoint, weights_file
 from lightning_freq.spectral import Band, BandFilter
 from lightning_freq.store.checkpoints import VERSION_KEY, read_torch_file
 from lightning_freq.store.files import FORMAT_VERSION
 from lightning_freq.store.masks import arrays_in
 from lightning_freq.training.config import recipe_from, recipe_of
-from lightning_freq.training.means import Means, without_padding
+from lightning_freq.training.means import RunningMeans, without_padding
 from lightning_freq.training.network import Network
 from lightning_freq.training.optim import make_optimizer, peak_rate, rate_factor
 from lightning_freq.training.validation.data import loop_loader
@@ -63,8 +63,8 @@ class BandModule(LightningModule):
         self._network = Network(model, band, num_classes, size, mean, std, pretrained)
         self.classifier = self._network.build()
         store_backbone_keys(self)
-        self.train_means = Means("loss", "top1")
-        self.held_out_means = Means("loss", "top1", "top5")
+        self.train_means = RunningMeans("loss", "top1")
+        self.held_out_means = RunningMeans("loss", "top1", "top5")
         self._compile = compile
         self._compiled: Callable[[Tensor], Tensor] | None = None
 
@@ -163,17 +163,17 @@ class BandModule(LightningModule):
         self._measure(batch, batch_idx)
 
     def on_validation_epoch_end(self) -> None:
-        self.log_dict(self.held_out_means.take("val/"))
+        self.log_dict(self.held_out_means.compute_and_reset("val/"))
 
     def test_step(self, batch: Any, batch_idx: int) -> None:
         self._measure(batch, batch_idx)
 
     def on_test_epoch_end(self) -> None:
-        self.log_dict(self.held_out_means.take("test/"))
+        self.log_dict(self.held_out_means.compute_and_reset("test/"))
 
     def predict_step(self, batch: Any, batch_idx: int = 0) -> Tensor:
         """Logits through the band, in full precision also where training is mixed."""
-        with torch.autocast(self.device.type, enabled=False), exact_kernels():
+        with torch.autocast(self.device.type, enabled=False), disable_tf32():
             return self(self._inputs(batch).to(self.dtype)).float()
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -210,7 +210,7 @@ class BandModule(LightningModule):
 
     def _log_training(self) -> None:
         """The means since the last row, and the rate of the last step."""
-        if means := self.train_means.take("train/"):
+        if means := self.train_means.compute_and_reset("train/"):
             schedule: Any = self.lr_schedulers()
             rate = schedule.base_lrs[0] * schedule.lr_lambdas[0](self.global_step - 1)
             self.log_dict(means | {"train/lr": torch.tensor(rate, dtype=torch.float64)})

@@ -111,8 +111,8 @@ def test_an_images_result_and_cost_do_not_depend_on_its_batch():
 def test_the_passes_are_those_that_the_model_saw(random, monkeypatch):
     model = nn.Sequential(Apply(lambda x: x + random * 1e-3 * torch.randn_like(x)), linear(8, 3))
     images, labels = mid_grey(model, 4)
-    habits = thorough.find_habits(model, images)
-    monkeypatch.setattr(thorough, "find_habits", lambda *_: habits)
+    traits = thorough.probe_model(model, images)
+    monkeypatch.setattr(thorough, "probe_model", lambda *_: traits)
     forward, backward = [], []
     model.register_forward_hook(lambda _, given, __: forward.append(len(given[0])))
     model.register_full_backward_hook(lambda _, given, __: backward.append(len(given[0])))

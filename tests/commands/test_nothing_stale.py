@@ -76,7 +76,9 @@ def test_an_image_that_is_damaged_late_in_a_run_may_be_mended_with_other_content
 
 def test_of_a_large_set_an_even_sample_is_followed(stripes):
     images = BandDataModule(stripes).splits[0]
-    sample = image_set.followed(images, budget=int(4.5 * len(images.stored(images.ids[0].as_py()))))
+    sample = image_set.ids_to_checksum(
+        images, budget=int(4.5 * len(images.stored(images.ids[0].as_py())))
+    )
     assert sample == [images.ids[row].as_py() for row in (0, 16, 31, 47)]
 
 

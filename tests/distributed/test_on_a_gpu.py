@@ -11,7 +11,7 @@ from torch import nn
 
 from lightning_freq import FPGD
 from lightning_freq.distributed import ranks, watchdog
-from lightning_freq.fp32 import exact_kernels
+from lightning_freq.fp32 import disable_tf32
 from tests import forked, tiny
 from tests.commands.test_resuming import launch
 from tests.distributed.test_watchdog import TWO_GPUS
@@ -35,7 +35,7 @@ def test_tf32_is_off_while_measuring_and_on_again_after(kind, monkeypatch):
     torch.manual_seed(0)
     layer = nn.Conv2d(64, 64, 3) if kind == "convolution" else nn.Linear(64, 256)
     inputs = torch.randn(8, 64, 64, 64)
-    with exact_kernels():
+    with disable_tf32():
         assert rounding_of(layer, inputs) < 2e-5
     assert rounding_of(layer, inputs) > 5e-5
 
@@ -75,9 +75,9 @@ def main(arguments):
         assert ranks.on_first(lambda: 7) == 7
         assert dist.get_backend(ranks.gloo_group("values")) == "gloo"
 
-    with watchdog.watched(timedelta(minutes=1)):
+    with watchdog.abort_if_a_rank_dies(timedelta(minutes=1)):
         exchange()
-    with pytest.raises(KeyError), watchdog.watched(timedelta(minutes=1)):  # noqa: PT012
+    with pytest.raises(KeyError), watchdog.abort_if_a_rank_dies(timedelta(minutes=1)):  # noqa: PT012
         exchange()
         raise KeyError
     assert "GLOO_SOCKET_IFNAME" not in os.environ

@@ -5,7 +5,7 @@ from torch import nn
 
 from lightning_freq import FPGD, InputError, ResultWarning, evaluate, load_config
 from lightning_freq.data.batches import EvaluationBatch
-from lightning_freq.evaluation.checks import with_attack_doubts
+from lightning_freq.evaluation.checks import with_attack_warnings
 from lightning_freq.evaluation.conditions import evaluation_conditions
 from lightning_freq.evaluation.config import AttackConfig, EvalConfig
 from lightning_freq.evaluation.evaluator import Evaluator
@@ -25,7 +25,7 @@ def measured(model, images, labels, batch_size=1000, **attack):
         for rows in map(torch.Tensor.tolist, torch.arange(len(images)).split(batch_size))
     ]
     parts = (part for part, _ in measure(evaluator, batches, RecordInfo()))
-    return with_attack_doubts(Records.join(parts))
+    return with_attack_warnings(Records.join(parts))
 
 
 def test_records_name_the_stage_and_the_cost_whatever_the_batch_size():

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from lightning_freq.data.batches import to_pixels
-from lightning_freq.errors import InputError, some
+from lightning_freq.errors import InputError, quoted
 
 _IMAGE_KEYS = ("pixels", "pixel_values", "image", "images", "img", "x", "input", "inputs")
 _LABEL_KEYS = ("label", "labels", "target", "targets", "y")
@@ -24,7 +24,7 @@ def read_batch(batch: Any) -> tuple[Tensor, Tensor]:
     images = _find(parts, 0, _IMAGE_KEYS, lambda part: part.ndim >= 3)
     labels = _find(parts, 1, _LABEL_KEYS, lambda part: part.ndim <= 2)
     if images is None or labels is None:
-        holding = f" with {some(parts)}" if parts and not isinstance(batch, tuple | list) else ""
+        holding = f" with {quoted(parts)}" if parts and not isinstance(batch, tuple | list) else ""
         raise InputError(
             f"cannot tell the images and the labels in a batch that is a {type(batch).__name__}"
             f'{holding}: expected (pixels, labels), or the keys "image" and "label".'
@@ -50,7 +50,7 @@ def collate_samples(samples: Sequence[Any]) -> Any:
         return default_collate(rows)
     except RuntimeError as error:
         raise InputError(
-            f"the data set's samples have the shapes {some(sorted(shapes))}, which cannot share "
+            f"the data set's samples have the shapes {quoted(sorted(shapes))}, which cannot share "
             "a batch. Give it a transform that crops them to one size."
         ) from error
 

@@ -22,7 +22,7 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Subset, 
 
 from lightning_freq.data.batches import CroppedImages, EvaluationBatch, EvaluationImages
 from lightning_freq.data.external.batches import collate_samples, read_batch
-from lightning_freq.data.image_set import balanced_order, draw_lots
+from lightning_freq.data.image_set import balanced_order, hash_keys
 from lightning_freq.distributed import ranks
 from lightning_freq.errors import InputError
 
@@ -215,7 +215,7 @@ _CPU = torch.device("cpu")
 @dataclass(frozen=True)
 class Survey:
     images: EvaluationImages | LoaderImages
-    doubts: Sequence[str] = ()
+    warnings: Sequence[str] = ()
 
 
 class _Seen(NamedTuple):
@@ -289,7 +289,7 @@ def _regrouped(reader: Reader, indices: Sequence[int], seed: int) -> LoaderImage
             ]
         )
         labels = np.array([label for _, label in sorted(p for ps in ranks.gather(own) for p in ps)])
-    order = balanced_order(labels, draw_lots(list(map(str, indices)), seed))
+    order = balanced_order(labels, hash_keys(list(map(str, indices)), seed))
     return LoaderImages(reader, len(indices), [indices[row] for row in order])
 
 
@@ -317,7 +317,7 @@ def _as_they_come(
         known.update((one.label, one.digest) for one in own)
     if not ids:
         raise InputError("the loader gives no images.")
-    order = balanced_order(np.array(labels), draw_lots(ids, seed))
+    order = balanced_order(np.array(labels), hash_keys(ids, seed))
     positions = order.argsort().tolist()
     slots: dict[int, list[Slot | None]] = defaultdict(list)
     for one, row in zip(seen[ranks.rank()], rows[ranks.rank()], strict=True):

@@ -18,7 +18,7 @@ from lightning_freq.data.decode import DamagedImage, from_levels
 from lightning_freq.data.image_set import ImageSet
 from lightning_freq.data.sources.index import is_hidden
 from lightning_freq.data.sources.splits import SplitSource, choose_splits
-from lightning_freq.errors import InputError, some, warn
+from lightning_freq.errors import InputError, quoted, warn
 
 _MAX_CHANNELS = 4
 # Standardised pixels stay below this, and pixels on a scale of 255 hardly ever do.
@@ -180,7 +180,7 @@ def _find_arrays(path: Path, labels: str | None) -> dict[str, Path]:
         with _opened(files[0]) as content:
             return dict.fromkeys(getattr(content, "files", ()), files[0])
     if any(file.suffix.lower() == ".npz" for file in files):
-        raise InputError(f"{path} holds {some([f.name for f in files])}. Give one as data.path.")
+        raise InputError(f"{path} holds {quoted([f.name for f in files])}. Give one as data.path.")
     if path.is_dir():
         return {file.stem: file for file in files}
     return {_ALL: path, "labels": _labels_beside(path, labels)}
@@ -212,11 +212,11 @@ def _pair_up(keys: list[str], where: Path) -> dict[str, tuple[str, str]]:
     images = _by_split([key for key in keys if key not in labels.values()], _IMAGES, where)
     if not (pairs := {s: (key, labels[s]) for s, key in images.items() if s in labels}):
         raise InputError(
-            f"{where} holds {some(keys, 20) or 'no arrays'}: expected images with their labels, "
+            f"{where} holds {quoted(keys, 20) or 'no arrays'}: expected images with their labels, "
             "named like x_train and y_train, train_images and train_labels, or images and labels."
         )
     if unlabelled := [key for split, key in images.items() if split not in labels]:
-        warn(f"{where} has no labels for {some(unlabelled)}, which is left out.")
+        warn(f"{where} has no labels for {quoted(unlabelled)}, which is left out.")
     return pairs
 
 

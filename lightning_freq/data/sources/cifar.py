@@ -15,7 +15,7 @@ from lightning_freq.data.image_set import ImageSet
 from lightning_freq.data.sources.arrays import array_images
 from lightning_freq.data.sources.index import EXTENSIONS
 from lightning_freq.data.sources.splits import SplitSource, choose_splits
-from lightning_freq.errors import InputError, some
+from lightning_freq.errors import InputError, quoted
 
 ARCHIVE_SUFFIXES = (".tar.gz", ".tgz", ".tar")
 _USUAL_NAME = re.compile(r"cifar-(10|100)-(batches-py|batches-bin|python|binary)(\.tar\.gz|\.tar)?")
@@ -51,7 +51,9 @@ def cifar_inside(folder: Path, builtin: str | None) -> Path | None:
     }
     paths = [path for path in found if found[path] == builtin] or list(found)
     if len({found[path] for path in paths}) > 1:
-        raise InputError(f"{folder} holds {some([p.name for p in paths])}. Give one as data.path.")
+        raise InputError(
+            f"{folder} holds {quoted([p.name for p in paths])}. Give one as data.path."
+        )
     return min(paths, key=Path.is_file, default=None)
 
 

@@ -16,7 +16,7 @@ from lightning_freq.data.image_set import ImageSet
 from lightning_freq.data.sources.index import LeftOut, list_files, subfolders
 from lightning_freq.data.sources.labels import LabelFile
 from lightning_freq.data.sources.splits import NO_SPLITS, OR_CLASSES, find_splits, role_of
-from lightning_freq.errors import InputError, some, warn
+from lightning_freq.errors import InputError, quoted, warn
 
 _KAGGLE_IMAGES = Path("ILSVRC/Data/CLS-LOC")
 _KAGGLE_LABELS = "LOC_val_solution.csv"
@@ -86,7 +86,7 @@ class FolderSource:
         self._left_out[prefix] = left_out
         doubt = (
             f" Files left out of {folder}, for want of an image's extension: {left_out.unknown:,}, "
-            f"such as {some(left_out.examples)}. Rename any that are images to end in .jpg or .png."
+            f"such as {quoted(left_out.examples)}. Rename any that are images to end in .jpg or .png."
         ) * bool(left_out.unknown)
         if not len(paths):
             raise InputError(f"{folder} holds no images.{doubt}")
@@ -108,7 +108,7 @@ class FolderSource:
         if labels.null_count:
             loose = ids.filter(labels.is_null()).to_pylist()
             raise InputError(
-                f"{folder} holds images outside its class folders: {some(loose)}. "
+                f"{folder} holds images outside its class folders: {quoted(loose)}. "
                 "Move them, or give data.labels=FILE."
             )
         return ids, labels
@@ -131,7 +131,7 @@ class FolderSource:
                 listed[prefix] = ids.take(rows[inside] - start), labels.filter(inside)
                 if len(others := np.delete(np.arange(len(ids)), rows[inside] - start)):
                     warn(
-                        f"{file.path} has no row for {some(ids.take(others))}. "
+                        f"{file.path} has no row for {quoted(ids.take(others))}. "
                         f"Only the {inside.sum():,} images that it lists are used."
                     )
             start += len(ids)

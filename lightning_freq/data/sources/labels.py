@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from lightning_freq.data.sources.index import EXTENSIONS
 from lightning_freq.data.tables import read_table
-from lightning_freq.errors import InputError, nearest, some
+from lightning_freq.errors import InputError, nearest, quoted
 
 _EXTENSION = rf"(?i)({'|'.join(map(re.escape, EXTENSIONS))})$"
 _NO_VALUE = r"(?i)#[A-Z/0]+[!?]|#?N/A|NaN"
@@ -86,7 +86,7 @@ class LabelFile:
         if len(header) == 2 and (files is None or labels is None):
             return (1, 0) if files == 1 or labels == 0 else (0, 1)
         raise InputError(
-            f"{self.path} has {len(header)} columns: {some(header, 20)}. {_NAME_COLUMNS} "
+            f"{self.path} has {len(header)} columns: {quoted(header, 20)}. {_NAME_COLUMNS} "
             "If that row is a title, remove it."
         )
 
@@ -97,7 +97,7 @@ class LabelFile:
         if len(found) != 1:
             raise InputError(
                 f'{key} "{name}": expected exactly one such column in {self.path}, whose first '
-                f"row is {some(header, 20)}.{'' if found else nearest(name, header)}"
+                f"row is {quoted(header, 20)}.{'' if found else nearest(name, header)}"
             )
         return found[0]
 
@@ -135,7 +135,7 @@ class LabelFile:
     def _refuse(self, files: pd.Series, faulty: np.ndarray, fault: str, hint: str = "") -> None:
         if faulty.any():
             found = files[faulty]
-            raise InputError(f"{self.path}, row {found.index[0]}, {fault}: {some(found)}.{hint}")
+            raise InputError(f"{self.path}, row {found.index[0]}, {fault}: {quoted(found)}.{hint}")
 
 
 def _are_files(column: pd.Series) -> bool:

@@ -22,7 +22,7 @@ from lightning_freq.data.sources.parquet import ParquetSource, parquet_files
 from lightning_freq.data.sources.splits import released_train_split, role_of
 from lightning_freq.data.transforms import small_side
 from lightning_freq.distributed import ranks
-from lightning_freq.errors import InputError, collected_doubts, nearest, some, warn
+from lightning_freq.errors import InputError, capture_warnings, nearest, quoted, warn
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +74,7 @@ def native_size(config: DataConfig) -> int | None:
     if config.is_demo or config.augmentation == "resized_crop":
         return None
     # The run warns when it opens the data for itself.
-    with collected_doubts():
+    with capture_warnings():
         source = open_source(config, 0)
         images = source.val() or source.train()
     return small_side(images) if images else None
@@ -116,7 +116,7 @@ def training_images(config: DataConfig, size: int, seed: int) -> tuple[ImageSet,
         )
     if len(train.classes) < 2:
         raise InputError(
-            f"{config.path} has only class {some(train.classes)}: expected two or more. "
+            f"{config.path} has only class {quoted(train.classes)}: expected two or more. "
             "Give the folder that holds the class folders, or data.labels=FILE."
         )
     _introduce(config, source, size, {"training images": train, "validation images": val})
@@ -142,9 +142,9 @@ def align_classes(train: ImageSet, val: ImageSet) -> ImageSet:
     position = {name: index for index, name in enumerate(train.classes)}
     if unknown := [name for name in val.classes if name not in position]:
         raise InputError(
-            f"validation class {some(unknown)} is not in the training split, whose classes are "
-            f"{some(train.classes)}.{nearest(unknown[0], train.classes)}"
+            f"validation class {quoted(unknown)} is not in the training split, whose classes are "
+            f"{quoted(train.classes)}.{nearest(unknown[0], train.classes)}"
         )
     if absent := sorted(position.keys() - set(val.classes)):
-        warn(f"Class {some(absent)} has no validation images, so no accuracy covers it.")
+        warn(f"Class {quoted(absent)} has no validation images, so no accuracy covers it.")
     return val.relabel([position[name] for name in val.classes], train.classes)

@@ -16,7 +16,7 @@ from lightning_freq.data.decode import decode
 from lightning_freq.data.image_set import ImageSet
 from lightning_freq.data.sources.index import is_hidden, subfolders
 from lightning_freq.data.sources.splits import USUAL_NAMES, SplitSource, choose_splits
-from lightning_freq.errors import InputError, some
+from lightning_freq.errors import InputError, quoted
 
 _SPLIT = re.compile(rf"(?:^|[/_-])({'|'.join(USUAL_NAMES)})[/_.-]", re.I)
 _SHARD = re.compile(r"-\d+-of-\d+.*|[-_]\d+$")
@@ -71,7 +71,7 @@ class ParquetSource(SplitSource):
         for split, files in self._files.items():
             if len(folders := {file.parent.name for file in files}) > 1:
                 raise InputError(
-                    f'{root} has split "{split}" in each of {some(sorted(folders))}. '
+                    f'{root} has split "{split}" in each of {quoted(sorted(folders))}. '
                     "Give one of those folders as data.path."
                 )
         self._splits = choose_splits(list(self._files), config, root)
@@ -110,7 +110,7 @@ class ParquetSource(SplitSource):
         name = given or (typed[0] if len(typed) == 1 else usual)
         if name not in features:
             raise InputError(
-                f"{self._root} has columns {some(features, 20)}. "
+                f"{self._root} has columns {quoted(features, 20)}. "
                 f"Name the one with the {usual}s as data.{key}."
             )
         return name

@@ -12,7 +12,7 @@ from pathlib import Path
 from lightning_freq.data.config import DataConfig
 from lightning_freq.data.image_set import ImageSet
 from lightning_freq.data.sources.index import list_images, subfolders
-from lightning_freq.errors import InputError, nearest, some, warn
+from lightning_freq.errors import InputError, nearest, quoted, warn
 
 TRAIN_NAMES = ("train", "training")
 VAL_NAMES = ("val", "valid", "validation")
@@ -37,7 +37,7 @@ class Splits:
     def describe(self, show: Callable[[str], str] = '"{}"'.format) -> str:
         taken = {"training" if self.val else "all": self.train, "validation": self.val}
         parts = [f"{use} images from {show(name)}" for use, name in taken.items() if name]
-        return ", ".join(parts) + (f"; not used: {some(self.unused)}" if self.unused else "")
+        return ", ".join(parts) + (f"; not used: {quoted(self.unused)}" if self.unused else "")
 
 
 class SplitSource(ABC):
@@ -75,7 +75,7 @@ def choose_splits(names: Sequence[str], config: DataConfig, where: object) -> Sp
     for key, name in (("data.train_split", train), ("data.val_split", val)):
         if name is not None and name not in names:
             raise InputError(
-                f'{key} "{name}": {where} has {some(names, 20)}.{nearest(name, names)}'
+                f'{key} "{name}": {where} has {quoted(names, 20)}.{nearest(name, names)}'
             )
     if train is not None and train == val:
         raise InputError(f'data.train_split and data.val_split both name "{train}".')
@@ -89,7 +89,7 @@ def choose_splits(names: Sequence[str], config: DataConfig, where: object) -> Sp
         return Splits(unused[0], None)
     if val is None and unused and config.train_split is None:
         raise InputError(
-            f"{where} has {some(names, 20)}, and it is unclear which is for validation. "
+            f"{where} has {quoted(names, 20)}, and it is unclear which is for validation. "
             f"{NAME_THEM}. With the first alone, a part of it is held out."
         )
     return Splits(train, val, unused)
@@ -105,7 +105,7 @@ def _with_role(names: Sequence[str], role: str, where: object) -> str | None:
 
 def _only(found: Sequence[str], where: object) -> str | None:
     if len(found) > 1:
-        raise InputError(f"{where} has both {some(found)}. {NAME_THEM}.")
+        raise InputError(f"{where} has both {quoted(found)}. {NAME_THEM}.")
     return found[0] if found else None
 
 
@@ -186,7 +186,7 @@ def _splits_beside(
     found = [name for name in others if role_of(name)[0] or _share(classes, nested[name])]
     if others and not found and split.lower() in TRAIN_NAMES and not has_label_file:
         raise InputError(
-            f'{root}: "{split}" may be a split, or a class like {some(others)}. '
+            f'{root}: "{split}" may be a split, or a class like {quoted(others)}. '
             f"{NAME_THEM}. {OR_CLASSES}"
         )
     return found
@@ -198,12 +198,12 @@ def _doubt_classes(root: Path, alike: dict[str, set[str]]) -> None:
     shared = sorted(name for name, count in counts.items() if count > 1)
     if all(role_of(name)[0] for name in shared):
         warn(
-            f"Each class folder of {root} has its own {some(shared)}. They are taken together, "
+            f"Each class folder of {root} has its own {quoted(shared)}. They are taken together, "
             "and not as splits. To keep them apart, move them to train/CLASS and val/CLASS."
         )
     elif len(alike) <= max(3, len(shared)):
         raise InputError(
-            f"{root}: {some(alike)} each hold the folders {some(shared)}, so they may be splits "
+            f"{root}: {quoted(alike)} each hold the folders {quoted(shared)}, so they may be splits "
             f"or classes. {NAME_THEM}. {OR_CLASSES}"
         )
 
@@ -241,7 +241,7 @@ def _named(root: Path, key: str, name: str | None) -> str | None:
     if not folder.is_dir():
         names = subfolders(root)
         raise InputError(
-            f'data.{key} "{name}": {root} has {some(names, 20)}.{nearest(name, names)}'
+            f'data.{key} "{name}": {root} has {quoted(names, 20)}.{nearest(name, names)}'
         )
     return Path(os.path.relpath(folder, root)).as_posix()
 

@@ -9,9 +9,16 @@ from lightning_freq.evaluation.perturbations.base import Perturbation, Perturbed
 from lightning_freq.evaluation.perturbations.mixtures import Hybrid, Phase
 from lightning_freq.evaluation.perturbations.noise import BandNoise, Masking, Sinusoid
 from lightning_freq.evaluation.perturbations.shortcuts import Shortcuts
-from lightning_freq.evaluation.scene import Scene
+from lightning_freq.evaluation.scene import PerturbationInput
 
-__all__ = ["PERTURBATIONS", "Perturbation", "PerturbationText", "Perturbed", "Scene", "parse"]
+__all__ = [
+    "PERTURBATIONS",
+    "Perturbation",
+    "PerturbationInput",
+    "PerturbationText",
+    "Perturbed",
+    "parse",
+]
 
 PERTURBATIONS: list[type[Perturbation]] = [
     BandNoise,

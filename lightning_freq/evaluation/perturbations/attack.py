@@ -12,7 +12,7 @@ from lightning_freq.attacks.losses import is_wrong
 from lightning_freq.attacks.noise import matched_noise
 from lightning_freq.attacks.result import NEVER, AttackResult
 from lightning_freq.evaluation.perturbations.base import Perturbation, Perturbed
-from lightning_freq.evaluation.scene import Scene
+from lightning_freq.evaluation.scene import PerturbationInput
 
 
 @dataclass(frozen=True)
@@ -40,12 +40,12 @@ class Attacked(Perturbation):
     def check(self, height: int, width: int) -> None:
         self.attack.band.check(height, width)
 
-    def apply(self, scene: Scene) -> Perturbed:
+    def apply(self, scene: PerturbationInput) -> Perturbed:
         if scene.placement == "filter_last":
             return self._audited(scene, self._after_all_steps(scene))
         return self._until_fooled(scene)
 
-    def _until_fooled(self, scene: Scene) -> Perturbed:
+    def _until_fooled(self, scene: PerturbationInput) -> Perturbed:
         clean, labels, logits = scene.pixels, scene.labels, scene.clean_logits().clone()
         right = ~is_wrong(logits, labels)
         images, columns = clean.clone(), self._unattacked(right)
@@ -70,7 +70,7 @@ class Attacked(Perturbation):
             columns["stage"] = ["" if is_right else "clean" for is_right in right.tolist()]
         return columns
 
-    def _after_all_steps(self, scene: Scene) -> Tensor:
+    def _after_all_steps(self, scene: PerturbationInput) -> Tensor:
         if self._filter_removes(scene):
             return scene.pixels
         return scene.shared(
@@ -80,10 +80,10 @@ class Attacked(Perturbation):
             ),
         )
 
-    def _audited(self, scene: Scene, images: Tensor) -> Perturbed:
+    def _audited(self, scene: PerturbationInput, images: Tensor) -> Perturbed:
         return Perturbed(images, vars(audit(scene.pixels, images, self.attack.band)))
 
-    def _filter_removes(self, scene: Scene) -> bool:
+    def _filter_removes(self, scene: PerturbationInput) -> bool:
         """Through a disjoint filter, the in-band gradient is exactly 0, and so is δ."""
         return scene.placement == "adaptive" and not self.attack.band.overlaps(
             scene.band, *scene.pixels.shape[-2:]
@@ -106,7 +106,7 @@ class Rounded(Attacked):
     def columns(self) -> dict[str, Any]:
         return super().columns() | {"attack": f"{self.attack.method}_8bit"}
 
-    def apply(self, scene: Scene) -> Perturbed:
+    def apply(self, scene: PerturbationInput) -> Perturbed:
         clean, rounded = scene.pixels, (self._after_all_steps(scene) * 255).round() / 255
         return self._audited(scene, torch.clamp(rounded, clean.clamp(max=0), clean.clamp(min=1)))
 
@@ -119,7 +119,7 @@ class MatchedNoise(Attacked):
     def columns(self) -> dict[str, Any]:
         return super().columns() | {"attack": f"noise_like_{self.attack.method}"}
 
-    def apply(self, scene: Scene) -> Perturbed:
+    def apply(self, scene: PerturbationInput) -> Perturbed:
         delta = self._after_all_steps(scene) - scene.pixels
         noise = matched_noise(delta, self.attack.band, scene.seeds)
         return self._audited(scene, scene.pixels + noise)

@@ -10,7 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from lightning_freq.errors import InputError
-from lightning_freq.evaluation.scene import Scene
+from lightning_freq.evaluation.scene import PerturbationInput
 from lightning_freq.parsing import convert
 from lightning_freq.spectral import Band
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Perturbed:
     pixels: Tensor
-    """N×C×H×W, in the place of `Scene.pixels`."""
+    """N×C×H×W, in the place of `PerturbationInput.pixels`."""
     columns: Mapping[str, Any] = field(default_factory=dict)
     """Further record columns, each a tensor or a list with one value for each image."""
     logits: Tensor | None = None
@@ -37,7 +37,7 @@ class Perturbation(ABC):
     family: ClassVar[str]
 
     @abstractmethod
-    def apply(self, scene: Scene) -> Perturbed:
+    def apply(self, scene: PerturbationInput) -> Perturbed:
         """Perturb a batch. An image's result must not depend on the others in its batch."""
 
     @property

@@ -7,7 +7,7 @@ import torch
 
 from lightning_freq.errors import check_range
 from lightning_freq.evaluation.perturbations.base import Perturbation, Perturbed
-from lightning_freq.evaluation.scene import Scene
+from lightning_freq.evaluation.scene import PerturbationInput
 from lightning_freq.spectral import Band, keep_band
 from lightning_freq.spectral.band import number
 
@@ -33,7 +33,7 @@ class Hybrid(Perturbation):
     def check(self, height: int, width: int) -> None:
         self.replaced.check(height, width)
 
-    def apply(self, scene: Scene) -> Perturbed:
+    def apply(self, scene: PerturbationInput) -> Perturbed:
         others = scene.others()
         change = keep_band(others.pixels - scene.pixels, self.replaced)
         return Perturbed(scene.pixels + change, others.columns())
@@ -45,7 +45,7 @@ class Phase(Perturbation):
 
     family = "phase"
 
-    def apply(self, scene: Scene) -> Perturbed:
+    def apply(self, scene: PerturbationInput) -> Perturbed:
         others = scene.others()
         amplitude, phase = torch.fft.fft2(others.pixels).abs(), torch.fft.fft2(scene.pixels).angle()
         mixed = torch.fft.ifft2(torch.polar(amplitude, phase)).real

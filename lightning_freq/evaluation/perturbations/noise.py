@@ -11,7 +11,7 @@ from torch import Tensor
 from lightning_freq.attacks.noise import uniform_noise
 from lightning_freq.errors import InputError, check_range
 from lightning_freq.evaluation.perturbations.base import Perturbation, Perturbed, sizes
-from lightning_freq.evaluation.scene import Scene
+from lightning_freq.evaluation.scene import PerturbationInput
 from lightning_freq.spectral import Band, keep_band
 from lightning_freq.spectral.band import number
 
@@ -37,11 +37,11 @@ class BandNoise(Perturbation):
         variant = f"sd{number(self.deviation)}"
         return {"attack": self.family, "attack_band": str(self.band), "variant": variant}
 
-    def apply(self, scene: Scene) -> Perturbed:
+    def apply(self, scene: PerturbationInput) -> Perturbed:
         noise = self.noise(scene.pixels, scene)
         return Perturbed(scene.pixels + noise, {"deviation": [float(self.deviation)] * scene.count})
 
-    def noise(self, like: Tensor, scene: Scene) -> Tensor:
+    def noise(self, like: Tensor, scene: PerturbationInput) -> Tensor:
         """An image has one draw for all bands and strengths, so that only they differ."""
         white = scene.shared(("white", like.shape), lambda: _white(like, scene.seeds))
         noise = keep_band(white, self.band)
@@ -74,7 +74,7 @@ class Masking(BandNoise):
         columns = super().columns()
         return columns | {"variant": f"{columns['variant']}_contrast{number(self.contrast)}"}
 
-    def apply(self, scene: Scene) -> Perturbed:
+    def apply(self, scene: PerturbationInput) -> Perturbed:
         grey = _grey(scene.pixels)
         faint = MEAN + self.contrast * (grey - grey.mean((2, 3), keepdim=True))
         noise = self.noise(faint, scene).expand_as(scene.pixels)
@@ -111,7 +111,7 @@ class Sinusoid(Perturbation):
                 f"({height // 2}, {width // 2})."
             )
 
-    def apply(self, scene: Scene) -> Perturbed:
+    def apply(self, scene: PerturbationInput) -> Perturbed:
         return Perturbed(scene.pixels + self.delta(scene.pixels, scene.seeds))
 
     def delta(self, like: Tensor, seeds: Sequence[int]) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_freq.errors import InputError, check_range
 from lightning_freq.evaluation.perturbations.base import Perturbation, Perturbed
-from lightning_freq.evaluation.scene import Scene
+from lightning_freq.evaluation.scene import PerturbationInput
 from lightning_freq.evaluation.settings import MAX_IMAGES
 from lightning_freq.spectral import Band, BandFilter, Fill
 
@@ -38,7 +38,7 @@ class Shortcuts(Perturbation):
         defaults = [str(cls.percent), str(cls.images)]
         return super().parse([*settings, *defaults[len(settings) :]])
 
-    def apply(self, scene: Scene) -> Perturbed:
+    def apply(self, scene: PerturbationInput) -> Perturbed:
         raise InputError(f'"{self.key}" searches many images, so it needs `eval` or `analyze`.')
 
 
@@ -67,7 +67,7 @@ class ThroughMap(Perturbation):
             "variant": f"{self.request.columns()['variant']}:{self.label}",
         }
 
-    def apply(self, scene: Scene) -> Perturbed:
+    def apply(self, scene: PerturbationInput) -> Perturbed:
         filtered = BandFilter(self.band, self.fill)(scene.pixels)
         pictures = [
             _side_by_side(scene.pixels[row], filtered[row]) if seed in self.examples else None

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from lightning_freq.errors import InputError, nearest, some
+from lightning_freq.errors import InputError, nearest, quoted
 from lightning_freq.models.classifier import first_line
 from lightning_freq.models.providers.base import Loader, Options
 from lightning_freq.models.source_files import SourceFiles
@@ -67,7 +67,7 @@ class UserCode(Loader):
             if (inspect.isfunction(value) or inspect.isclass(value))
             and value.__module__ == names["__name__"]
         ]
-        hint = nearest(self._factory, own) or (f" It has {some(own, 8)}." if own else "")
+        hint = nearest(self._factory, own) or (f" It has {quoted(own, 8)}." if own else "")
         raise InputError(f'{self._path} has no function or class called "{self._factory}".{hint}')
 
     def _arguments(self, factory: Any, options: Options) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from lightning_freq.errors import some
+from lightning_freq.errors import quoted
 from lightning_freq.paper.verdicts.evidence import (
     CANNOT_TELL,
     CONTRADICTS,
@@ -63,7 +63,7 @@ class Claim:
             by_verdict[overall(own)].append(subject)
         if len(by_verdict) > 1 or not self.is_general:
             for verdict in filter(by_verdict.get, _WORDS):
-                yield f"For {some(by_verdict[verdict])}, the data {_WORDS[verdict]}."
+                yield f"For {quoted(by_verdict[verdict])}, the data {_WORDS[verdict]}."
         verdict = overall(judgements)
         deciding = [one for one in judgements if one.verdict == verdict]
         tested = [one for one in deciding if not one.evidence.obstacle]

@@ -163,5 +163,5 @@ class Follower:
                 f"The images come filtered to {band_filter.band} already, so every other band "
                 "is measured on top of that one. Give BandEvaluation a loader of unfiltered images."
             )
-            return replace(images, doubts=[*images.doubts, doubt])
+            return replace(images, warnings=[*images.warnings, doubt])
         return images
