@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from lightning_freq import BandFilter, load_config
 from lightning_freq.attacks.forward import predict
 from lightning_freq.commands.eval_data import labelled_images
-from lightning_freq.commands.eval_model import crop_for, prepare_model
-from lightning_freq.data.batches import CroppedImages, EvaluationImages
+from lightning_freq.commands.inputs import crop_for, prepare_model
+from lightning_freq.data.batch_source import StoredImages
+from lightning_freq.data.batches import CroppedImages
 from lightning_freq.evaluation.shortcuts import Level, Search, harm_of
 from lightning_freq.fp32 import disable_tf32
 from lightning_freq.report.terminal import print_table
@@ -36,7 +37,7 @@ def finished(
 def quality(
     maps: dict[int, Band], model: nn.Module, fill: Fill, pixels: Tensor, labels: Tensor
 ) -> dict[str, float]:
-    """RunningMeans over the classes, in per cent. A good map finds its class, and is missed when gone."""
+    """Means over the classes, in per cent. A good map finds its class, and is missed when gone."""
     rows = []
     for label, band in maps.items():
         own = labels == label
@@ -54,13 +55,15 @@ def main() -> None:
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     arguments = parser.parse_args()
     config, device = load_config(*arguments.settings), torch.device(arguments.device)
-    model, spec, _ = prepare_model(config, device)
+    model = prepare_model(config, device)
+    spec = model.spec
     config, images = labelled_images(config, spec)
+    images = images.subset(config.data.seed, config.eval.limit)
     if len(images) < 2 * arguments.images:
         parser.error(f"{len(images):,} images are too few to search {arguments.images:,} of them")
     dataset = CroppedImages(images, crop_for(spec), spec.size, config.seed, False)
     everything = range(len(images))
-    batch = next(EvaluationImages(dataset, everything, len(images), 0).batches(everything, device))
+    batch = next(StoredImages.of(dataset, len(images), 0).batches(everything, device))
     seen = batch.pixels[: arguments.images], batch.labels[: arguments.images]
     unseen = batch.pixels[arguments.images :], batch.labels[arguments.images :]
     size, classes = (spec.size, spec.size), seen[1].unique().tolist()

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, field, is_dataclass, replace
+from dataclasses import InitVar, asdict, dataclass, field, is_dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, cast, get_type_hints
@@ -36,6 +36,7 @@ _CHOICE_KEYS = (
     *("attack.method", "attack.placement", "train.adversarial.method", "train.optimizer"),
     *("trainer.accelerator", "trainer.precision", "wandb.mode", "data.builtin"),
     *("attack.norm", "attack.loss", "data.alpha", "data.augmentation"),
+    "model.normalisation",
 )
 _WRITTEN_BESIDE_A_RUN = ("run.json", "study.json", "checkpoints/last.ckpt")
 _RENAMED = {"trainer.max_epochs": "train.epochs", "model": "model.name", "data": "data.path"}
@@ -106,7 +107,18 @@ def build(settings: Sequence[Setting]) -> Config:
     origins = [origin for key, _, origin in settings if key == "model.name"]
     if name is not None and _is_a_runs_file(origins[-1]):
         name = as_untrusted(name)
-    return replace(config, model=replace(config.model, name=name, args=_nested(arguments)))
+    # A preset holds defaults, and not the user's choices.
+    given = [key for key, _, origin in settings if Path(origin).parent != shipped("conf")]
+    return replace(
+        config,
+        model=replace(config.model, name=name, args=_nested(arguments)),
+        data=replace(config.data, given=_keys_in("data.", given)),
+        attack=replace(config.attack, given=_keys_in("attack.", given)),
+    )
+
+
+def _keys_in(section: str, keys: Sequence[str]) -> frozenset[str]:
+    return frozenset(key.removeprefix(section) for key in keys if key.startswith(section))
 
 
 def _is_a_runs_file(origin: str) -> bool:
@@ -146,7 +158,7 @@ def key_types(section: type = Config, prefix: str = "") -> Iterator[tuple[str, A
     for name, kind in get_type_hints(section).items():
         if isinstance(kind, type) and is_dataclass(kind):
             yield from key_types(kind, f"{prefix}{name}.")
-        else:
+        elif not isinstance(kind, InitVar):
             yield prefix + name, kind
 
 

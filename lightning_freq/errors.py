@@ -1,11 +1,15 @@
-"""The ways a command ends early or doubts its own numbers."""
+"""The ways a command ends early, asks for a fact, or warns of a number."""
 
 import difflib
+import json
+import re
+import shlex
 import warnings
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 EXIT_FAILED, EXIT_BAD_INPUT, EXIT_UNFINISHED = 1, 2, 143
+MAX_IMAGES = 1_000_000_000
 
 
 class InputError(ValueError):
@@ -21,7 +25,7 @@ class Interrupted(Exception):
 
 
 class ResultWarning(UserWarning):
-    """A number may not mean what it seems to."""
+    """A number is right, but easy to read too much into."""
 
 
 def warn(message: str) -> None:
@@ -31,11 +35,11 @@ def warn(message: str) -> None:
 @contextmanager
 def capture_warnings() -> Iterator[list[str]]:
     """After the block, the list holds its `ResultWarning`s, which have not been shown."""
-    doubts: list[str] = []
+    messages: list[str] = []
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", ResultWarning)
-        yield doubts
-    doubts += dict.fromkeys(str(w.message) for w in caught if w.category is ResultWarning)
+        yield messages
+    messages += dict.fromkeys(str(w.message) for w in caught if w.category is ResultWarning)
 
 
 def nearest(name: str, valid: Iterable[str]) -> str:
@@ -59,3 +63,29 @@ def check_range(key: str, value: float | None, low: float, high: float, hint: st
     """Refuse a value outside [low, high], and NaN. None stands for a default and passes."""
     if value is not None and not low <= value <= high:
         raise InputError(f"{key}={value}: expected a number from {low:,} to {high:,}.{hint}")
+
+
+def ask(problem: str, choices: Mapping[str, str]) -> InputError:
+    """The refusal to guess a fact that decides a number.
+
+    Args:
+        problem: What is unknown, as a sentence.
+        choices: Settings as they are typed in a command, each with what it would mean.
+    """
+    lines = [f"{problem} Give one of these:"]
+    for typed, meaning in choices.items():
+        shown = keywords = _as_keywords(typed)
+        # A key without a section is a keyword that only Python has.
+        if "." in typed.partition("=")[0]:
+            shown = f"{typed}  (in Python, {keywords})"
+        lines.append(f"  {shown}: {meaning}")
+    return InputError("\n".join(lines))
+
+
+def _as_keywords(typed: str) -> str:
+    keywords = []
+    for setting in shlex.split(typed):
+        key, _, value = setting.partition("=")
+        is_number = re.fullmatch(r"[\d./…]+", value)
+        keywords.append(f"{key.rpartition('.')[2]}={value if is_number else json.dumps(value)}")
+    return ", ".join(keywords)

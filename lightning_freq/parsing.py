@@ -9,6 +9,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import InitVar, dataclass
 from fractions import Fraction
 from pathlib import Path
 from types import NoneType, UnionType
@@ -36,6 +37,25 @@ class Setting(NamedTuple):
     """Text, or a list of texts."""
     origin: str = ""
     """The file that it comes from, or "" for the command line."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Section:
+    """A section of settings that knows which of its keys the user has set."""
+
+    # As an InitVar it is not stored with the settings, and `dataclasses.replace` keeps it.
+    given: InitVar[frozenset[str]] = frozenset()
+
+    def __post_init__(self, given: frozenset[str]) -> None:
+        object.__setattr__(self, "given", given)
+
+    @property
+    def keys_given(self) -> frozenset[str]:
+        return frozenset(vars(self)["given"])
+
+    def is_set(self, key: str) -> bool:
+        """Also true of a key that was set to its default."""
+        return key in self.keys_given or getattr(self, key) != getattr(type(self)(), key)
 
 
 def shipped(folder: str) -> Path:

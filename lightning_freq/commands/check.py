@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from lightning_freq.commands.eval_data import labelled_images
-from lightning_freq.commands.eval_model import data_size, prepare_model
+from lightning_freq.commands.inputs import data_size, prepare_model
 from lightning_freq.config import Config
 from lightning_freq.data.checks import (
     UNREAD,
@@ -48,7 +48,7 @@ def check(config: Config) -> bool:
     name = config.model.name or ""
     # A dot gives the tag of published weights, except in the name of a user's file.
     if config.model.checkpoint or ("." in name and not UserCode.takes(name)):
-        _, spec, _ = prepare_model(config, torch.device("cpu"))
+        spec = prepare_model(config, torch.device("cpu")).spec
         size = spec.size
     bands = parse_bands([config.band or "full", *(config.eval.bands or ())])
     # Left to its default, the size may yet be raised, so a band beyond it only gets a warning.

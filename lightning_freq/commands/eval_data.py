@@ -39,12 +39,12 @@ def labelled_images(config: Config, spec: ModelSpec) -> tuple[Config, ImageSet]:
         config = replace(config, data=_inherit(config.data, run.data, folder))
         images = evaluation_images(config.data, spec.size)
         images = unseen_by(folder, run, images, is_own=_is_same(config.data, run.data))
-    has_seen_imagenet = run.model.pretrained if run else spec.outputs == len(imagenet_classes())
+    has_seen_imagenet = run.model.pretrained if run else spec.classes == imagenet_classes()
     if has_seen_imagenet:
         doubt_pretraining(images)
     if spec.classes is None and config.data.class_map is None:
         doubt_numbered_folders(images)
-    images = images.balanced(config.data.seed, config.eval.limit)
+    images = images.subset(config.data.seed)
     if run is not None:
         doubt_overlap(folder, images)
     class_map = Path(config.data.class_map).expanduser() if config.data.class_map else None

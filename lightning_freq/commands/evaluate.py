@@ -2,22 +2,27 @@
 
 import hashlib
 import json
-from contextlib import closing
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
-from PIL import Image
+import torch
 from torch import nn
 
-from lightning_freq.attacks.forward import evaluating
+from lightning_freq.attacks.forward import evaluating, predict
 from lightning_freq.commands.eval_data import HOW_TO_READ, labelled_images
-from lightning_freq.commands.eval_model import crop_for, prepare_model
-from lightning_freq.commands.eval_records import Parts, finish, saved_images
 from lightning_freq.commands.format_1 import EVAL_KEYS, with_old_seed
 from lightning_freq.commands.identity import MEASURING, Origin, settings_of
+from lightning_freq.commands.inputs import (
+    crop_for,
+    load_model,
+    prepare_model,
+    stored_batches,
+    stored_info,
+    unwrapped,
+)
 from lightning_freq.commands.lifecycle import (
     DEMO_NOTICE,
     claimed,
@@ -27,64 +32,60 @@ from lightning_freq.commands.lifecycle import (
     say,
     tracked,
 )
-from lightning_freq.commands.show import draw_conditions
 from lightning_freq.config import Config
-from lightning_freq.data.batches import CroppedImages, EvaluationImages, default_workers
-from lightning_freq.data.classes import readable
 from lightning_freq.data.image_set import ImageSet
 from lightning_freq.data.sources.opening import data_name
 from lightning_freq.data.transforms import evaluation_crop
 from lightning_freq.distributed import ranks, signals
 from lightning_freq.distributed.launch import Cluster, launched
 from lightning_freq.errors import InputError, capture_warnings, quoted, warn
-from lightning_freq.evaluation.conditions import attacks_in, evaluation_conditions
-from lightning_freq.evaluation.evaluator import Evaluator
-from lightning_freq.evaluation.measure import measure, own_share
-from lightning_freq.evaluation.perturbations import parse
-from lightning_freq.models.classifier import ModelSpec
-from lightning_freq.report.terminal import Progress
+from lightning_freq.evaluation.conditions import Condition, evaluation_conditions
+from lightning_freq.evaluation.measure import Measurement, measure
+from lightning_freq.models.classifier import Classifier, ModelSpec, probe_images
+from lightning_freq.report import pictures
+from lightning_freq.report.tables import write_results
+from lightning_freq.results.aggregate import summarise
+from lightning_freq.results.metrics import named_metrics
 from lightning_freq.spectral import Band
 from lightning_freq.store.identity import CHECKSUMS, MEASURED
-from lightning_freq.store.records import RecordInfo, StoredRecords
+from lightning_freq.store.metrics import Logged
+from lightning_freq.store.records import StoredRecords
 from lightning_freq.store.run_folder import RunFolder
-from lightning_freq.training.loader_wait import LoaderWait
-
-_PROCESS_BATCH = 64
-_EXAMPLE_TILES = 12
+from lightning_freq.tracking.tracker import Tracker
 
 
 def evaluate(config: Config, model: nn.Module | None = None) -> pd.DataFrame:
-    """Evaluate the configured model, or any pixels-to-logits `model`. Returns the results."""
+    """Evaluate the configured model, or any `model` that gives logits. Returns the results."""
     if config.trainer.precision == "16-mixed":
         raise InputError("trainer.precision=16-mixed loses small gradients. Use bf16-mixed.")
     with launched(config.trainer) as cluster:
         if config.out and ranks.on_first(lambda: RunFolder(str(config.out)).began_in_format_1):
             config = with_old_seed(config)
-        with capture_warnings() as doubts:
-            model, spec, weights = ranks.on_every(
-                lambda: prepare_model(config, cluster.device, model)
+        with capture_warnings() as warnings:
+            given = ranks.on_every(
+                lambda: load_model(config) if model is None else unwrapped(model)
             )
+            classifier = ranks.on_every(lambda: prepare_model(config, cluster.device, given))
+            spec, weights = classifier.spec, _fingerprint(given, classifier)
             config, images = ranks.on_every(lambda: labelled_images(config, spec))
-        for doubt in doubts:
-            warn(doubt)
-        config = replace(config, band=spec.band)
+        for message in warnings:
+            warn(message)
+        config = replace(config, band=spec.band, attack=config.attack.with_method())
         size = (spec.size, spec.size)
         conditions = ranks.on_every(
             lambda: evaluation_conditions(
                 Band.parse(spec.band), size, config.eval, config.attack, config.seed
             )
         )
-        identity = _identity(config, spec, weights, images)
+        chosen = images.take(np.arange(len(images))[: config.eval.limit])
+        identity = _identity(config, spec, weights, chosen)
         config = replace(config, out=config.out or _default_out(config, spec, identity))
         folder = RunFolder(str(config.out))
-        with claimed(folder, Origin(identity, {MEASURED: images})):
+        with claimed(folder, Origin(identity, {MEASURED: chosen})):
             if ranks.on_first(lambda: _is_finished(folder, config)):
                 say(f"{folder.path} is finished.")
             else:
-                bf16 = config.trainer.precision == "bf16-mixed"
-                run = folder.path.resolve().name
-                evaluator = Evaluator(model, conditions, spec.mean, config.seed, run, bf16=bf16)
-                _run(config, cluster, evaluator, spec, images, identity, doubts)
+                _run(config, cluster, classifier, images, conditions, identity, warnings)
             return conclude(folder, config)
 
 
@@ -125,83 +126,67 @@ def _default_out(config: Config, spec: ModelSpec, identity: dict[str, Any]) -> s
     return "runs/" + folder_name("eval", data_name(config.data), spec.name, spec.band, digest)
 
 
+def _fingerprint(given: nn.Module, classifier: Classifier) -> str:
+    """Of the weights as they were given, since folding them rounds differently on each device."""
+    digest, spec = hashlib.sha256(), classifier.spec
+    if not isinstance(given, Classifier):
+        # Two modules with the same weights may differ in their code, or in a filter.
+        with evaluating(classifier):
+            spread, mean = torch.std_mean(
+                predict(classifier, probe_images(classifier, spec.size, 1))
+            )
+        digest.update(f"{classifier.backbone} {spread:.3g} {mean:.3g}".encode())
+    elif spec.code or spec.args:
+        digest.update(f"{spec.code} {sorted(spec.args.items())}".encode())
+    for tensor in filter(torch.is_tensor, given.state_dict().values()):
+        digest.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()[:10]
+
+
 def _run(
     config: Config,
     cluster: Cluster,
-    evaluator: Evaluator,
-    spec: ModelSpec,
+    classifier: Classifier,
     images: ImageSet,
+    conditions: list[Condition],
     identity: dict[str, Any],
-    doubts: list[str],
+    warnings: list[str],
 ) -> None:
-    folder = RunFolder(str(config.out))
-    launch = describe_launch(cluster, "bf16-mixed" if evaluator.bf16 else "32-true")
-    info = RecordInfo(
-        model=spec.name,
-        data=data_name(config.data),
-        band=spec.band,
-        size=(spec.size, spec.size),
-        classes=readable(images.classes),
-        synthetic=config.data.is_demo,
-        warnings=doubts,
-    )
+    folder, spec = RunFolder(str(config.out)), classifier.spec
+    bf16 = config.trainer.precision == "bf16-mixed"
+    launch = describe_launch(cluster, "bf16-mixed" if bf16 else "32-true")
+    info = stored_info(config, spec, images, warnings)
+    source = stored_batches(config, spec, images, cluster.device, cluster.devices)
     if config.data.is_demo:
         say(DEMO_NOTICE)
     say(
-        f"Evaluating {spec.name} on {len(images):,} images of {info.data} under "
-        f"{len(evaluator.conditions):,} conditions, at {spec.size}×{spec.size} with mean "
-        f"{spec.mean} and deviation {spec.std}."
+        f"Evaluating {spec.name} on {len(source):,} images of {info.data} under "
+        f"{len(conditions):,} conditions, at {spec.size}×{spec.size} with mean {spec.mean} and "
+        f"deviation {spec.std}."
     )
-    done = ranks.on_first(lambda: saved_images(folder))
-    positions = [i for i, image in enumerate(images.ids.to_pylist()) if image not in done]
-    if done:
-        say(f"Resuming {folder.path} after {len(done):,} images.")
-    source = evaluator.source = _batches(config, cluster, spec, images)
     with signals.deferred(), tracked(folder, config, identity, launch) as tracker:
-        shown = ranks.rank() == 0
-        progress = Progress("Evaluating", len(images), "images", done=len(done), shown=shown)
-        with (
-            closing(source.batches(own_share(positions), cluster.device)) as batches,
-            closing(progress),
-            closing(Parts(folder)) as parts,
-        ):
-            speaks = ranks.rank() % cluster.devices == 0
-            wait = LoaderWait(cluster.device, source.workers, shown=speaks)
-            for records, count in measure(evaluator, wait.over(batches), info, folder.parts):
-                ranks.on_first(partial(parts.add, records))
-                progress.advance(count)
-        example = partial(_example, source, cluster, evaluator, info)
-        ranks.on_first(lambda: finish(folder, tracker, spec.outputs, example()))
-
-
-def _example(
-    source: EvaluationImages, cluster: Cluster, evaluator: Evaluator, info: RecordInfo
-) -> Image.Image | None:
-    """The first image through the first few bands, and under the first few attacks."""
-    batch = next(source.batches([0], cluster.device, workers=0))
-    if not batch.ids:
-        return None
-    attacks = attacks_in(evaluator.conditions)
-    # Evenly spaced, so that each method shows.
-    attacks = attacks[:: -(-len(attacks) // _EXAMPLE_TILES) or 1]
-    clean = [condition for condition in evaluator.conditions if condition.perturbation is None]
-    shown = clean[:_EXAMPLE_TILES] + [replace(clean[0], perturbation=parse(one)) for one in attacks]
-    with evaluating(evaluator.model):
-        return draw_conditions(
-            batch.pixels, shown, evaluator.fill, evaluator.model, batch.labels, info.classes
+        measured = measure(
+            classifier,
+            source,
+            conditions,
+            info,
+            seed=config.seed,
+            run=folder.path.resolve().name,
+            bf16=bf16,
+            folder=folder,
         )
+        ranks.on_first(lambda: _finish(folder, tracker, measured))
 
 
-def _batches(
-    config: Config, cluster: Cluster, spec: ModelSpec, images: ImageSet
-) -> EvaluationImages:
-    data = config.data
-    crop = evaluation_crop(data, images, crop_for(spec))
-    workers = data.workers
-    if workers is None:
-        workers = default_workers(cluster.devices, cluster.accelerator == "cpu")
-    batch_size = (
-        max(1, data.batch_size // cluster.world_size) if data.batch_size else _PROCESS_BATCH
-    )
-    dataset = CroppedImages(images, crop, spec.size, config.seed, data.skip_damaged)
-    return EvaluationImages(dataset, range(len(images)), batch_size, workers)
+def _finish(folder: RunFolder, tracker: Tracker, measured: Measurement) -> None:
+    records, picture = measured
+    records.write(folder.records)
+    folder.remove_parts()
+    results = summarise(records)
+    write_results(folder, records, results)
+    logged = Logged(0, 0, named_metrics(records, results))
+    folder.metrics.truncate(0)
+    folder.metrics.append(logged)
+    if picture is not None:
+        pictures.save(picture, folder.examples)
+    tracker.log_evaluation(logged, records, results, picture)

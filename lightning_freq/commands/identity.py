@@ -20,6 +20,7 @@ from lightning_freq.data.image_set import (
     TRAINING_BYTES,
     ImageSet,
     checksums,
+    ids_to_checksum,
 )
 from lightning_freq.data.sampler import visited
 from lightning_freq.errors import InputError, quoted

@@ -1,17 +1,14 @@
 """`lightning-freq show`: an image through each band, and under each attack."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import torch
-from PIL import Image
-from torch import Tensor, nn
 
 from lightning_freq.attacks.forward import predict
-from lightning_freq.commands.eval_model import crop_for, prepare_model
+from lightning_freq.commands.inputs import crop_for, prepare_model
 from lightning_freq.config import Config
-from lightning_freq.data.batches import EvaluationBatch, to_pixels
+from lightning_freq.data.batches import to_pixels
 from lightning_freq.data.classes import readable
 from lightning_freq.data.datamodule import DEFAULT_SIZE
 from lightning_freq.data.decode import decode
@@ -25,10 +22,11 @@ from lightning_freq.evaluation.conditions import (
     suited_bands,
 )
 from lightning_freq.evaluation.config import AttackConfig
-from lightning_freq.evaluation.examples import attack_examples, perturbed_examples
-from lightning_freq.evaluation.perturbations import Perturbation, parse
+from lightning_freq.evaluation.examples import draw_conditions
+from lightning_freq.evaluation.perturbations import parse
+from lightning_freq.models.classifier import with_channels
 from lightning_freq.report import pictures
-from lightning_freq.spectral import IMAGENET_MEAN, Band, BandFilter, Fill
+from lightning_freq.spectral import IMAGENET_MEAN, Band, BandFilter
 
 MAX_TILES = 120
 _ATTACK_BANDS = ["full", "lp30", "bp30-45", "hp65"]
@@ -44,12 +42,15 @@ def show(path: Path, config: Config) -> Path:
     small_side = min(image.size) if min(image.size) in SMALL_SIDES else None
     crop = CenterCrop(config.data.size or small_side or DEFAULT_SIZE)
     if config.model.name or config.model.checkpoint:
-        model, spec, _ = prepare_model(config, torch.device("cpu"))
-        crop, fill, band = crop_for(spec), spec.mean, Band.parse(spec.band)  # type: ignore[assignment]
+        model = prepare_model(config, torch.device("cpu"))
+        spec = model.spec
+        crop, fill, band = crop_for(spec), spec.fill_for(), Band.parse(spec.band)  # type: ignore[assignment]
     if config.data.crop_pct or crop.size == small_side:
         # As in `eval`, a small image is not resampled, since that would change its spectrum.
         crop = replace(crop, crop_pct=config.data.crop_pct or 1.0)
     pixels = to_pixels(crop(image))[None]
+    if model is not None and model.spec.grey:
+        pixels = with_channels(pixels, 1)
     conditions = _conditions(config, band, crop.size, attacked=model is not None)
     further = [parse(text) for text in config.eval.perturbations or ()]
     if model is None:
@@ -60,38 +61,6 @@ def show(path: Path, config: Config) -> Path:
         picture = draw_conditions(pixels, conditions, fill, model, label, names, further)
     pictures.save(picture, out)
     return out
-
-
-def draw_conditions(
-    pixels: Tensor,
-    conditions: Sequence[Condition],
-    fill: Fill,
-    model: nn.Module | None = None,
-    label: Tensor | None = None,
-    classes: Sequence[str] = (),
-    further: Sequence[Perturbation] = (),
-) -> Image.Image:
-    """One image, 1×C×H×W, through each input band, then the first band's input perturbed."""
-
-    def verdict(shown: Tensor) -> str:
-        return "" if model is None else f"seen as {classes[int(predict(model, shown).argmax())]}"
-
-    bands = dict.fromkeys(condition.band for condition in conditions)
-    views = {str(band): BandFilter(band, fill)(pixels) for band in bands}
-    rows = [[pictures.Tile(name, view[0], note=verdict(view)) for name, view in views.items()]]
-    if model is not None and label is not None:
-        clean = next(iter(views.values()))
-        attacked = attack_examples(model, clean, label, attacks_in(conditions))
-        rows.append(
-            [pictures.Tile(k, (x - clean)[0], True, verdict(x)) for k, x in attacked.items()]
-        )
-    if further:
-        labels = torch.zeros(1, dtype=torch.long) if label is None else label
-        image = EvaluationBatch(pixels, labels, ["shown"], [0], ())
-        network = nn.Flatten() if model is None else model
-        perturbed = perturbed_examples(network, image, conditions[0].band, fill, further)
-        rows.append([pictures.Tile(key, x[0], note=verdict(x)) for key, x in perturbed.items()])
-    return pictures.draw(rows)
 
 
 def _conditions(config: Config, band: Band, size: int, *, attacked: bool) -> list[Condition]:

@@ -14,7 +14,6 @@ from lightning_freq.config import Config
 from lightning_freq.distributed.config import accumulation, training_precision
 from lightning_freq.distributed.launch import Cluster
 from lightning_freq.errors import InputError
-from lightning_freq.training.loader_wait import LoaderWarning
 
 
 class UserParts(NamedTuple):
@@ -65,7 +64,7 @@ def make_trainer(
         log_every_n_steps=settings.log_every_n_steps,
         max_epochs=config.train.epochs,
         default_root_dir=config.out,
-        callbacks=[*callbacks, LoaderWarning(), *parts.callbacks],
+        callbacks=[*callbacks, *parts.callbacks],
         logger=[*parts.loggers, logger],
         enable_checkpointing=parts.has(Checkpoint),
         enable_progress_bar=parts.has(ProgressBar),

@@ -3,12 +3,13 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from lightning_freq.errors import check_choice, check_range
+from lightning_freq.parsing import Section
 
 USUAL_MIN_CROP_AREA = 0.08
 
 
 @dataclass(frozen=True)
-class DataConfig:
+class DataConfig(Section):
     path: str | None = None
     """The data: a folder, a CIFAR archive, or a `.npz` or `.npy` file."""
     builtin: str | None = None
@@ -50,7 +51,8 @@ class DataConfig:
     alpha: str = "drop"
     """Transparency: `drop` it, lay the image on `white` or `black`, or use `only` the alpha."""
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, given: frozenset[str]) -> None:
+        super().__post_init__(given)
         if self.builtin is not None:
             check_choice(
                 "data.builtin", self.builtin, ("demo", "imagenette", "cifar10", "cifar100")
@@ -68,8 +70,8 @@ class DataConfig:
         check_choice("data.alpha", self.alpha, ("drop", "white", "black", "only"))
 
     def with_defaults(self, settings: Mapping[str, Any]) -> Self:
-        """With these settings in the place of those that were left at their default."""
-        unset = [key for key in settings if getattr(self, key) == getattr(DataConfig(), key)]
+        """With these settings in the place of those that the user has not set."""
+        unset = [key for key in settings if not self.is_set(key)]
         return replace(self, **{key: settings[key] for key in unset})
 
     @property

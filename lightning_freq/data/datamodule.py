@@ -69,7 +69,9 @@ class BandDataModule(LightningDataModule):
         super().__init__()
         if not isinstance(data, DataConfig):
             data = DataConfig(builtin="demo") if data is None else DataConfig(path=fspath(data))
-        self.config = replace(data, seed=data.seed if seed is None else seed, **settings)
+        if seed is not None:
+            settings["seed"] = seed
+        self.config = replace(data, given=data.keys_given.union(settings), **settings)
         self._given = self.config, band, fill
         self.band, self.seed, self.limit = Band.parse(band or "full"), seed or 0, limit
         self.fill = IMAGENET_MEAN if fill is None else fill
@@ -113,7 +115,7 @@ class BandDataModule(LightningDataModule):
             train, val = training_images(self.config, self.size, self.config.seed)
         for doubt in self.warnings:
             warn(doubt)
-        return train if self.limit is None else train.balanced(self.seed, self.limit), val
+        return train if self.limit is None else train.subset(self.seed, self.limit), val
 
     @cached_property
     def val_crop(self) -> CenterCrop:
@@ -158,7 +160,7 @@ class BandDataModule(LightningDataModule):
         _, world_size, accumulation = self._placement()
         images, seed = self.splits[1], self.config.seed
         if self.val_limit is not None:
-            images = images.balanced(seed, self.val_limit)
+            images = images.subset(seed, self.val_limit)
         return make_loader(
             CroppedImages(images, self.val_crop, self.size, seed, self.config.skip_damaged),
             self._workers(),

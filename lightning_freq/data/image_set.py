@@ -48,9 +48,9 @@ class ImageSet:
         labels = np.asarray(outputs, dtype=np.int32)[self.labels]
         return replace(self, labels=labels, classes=tuple(classes))
 
-    def balanced(self, seed: int, limit: int | None = None) -> "ImageSet":
+    def subset(self, seed: int, limit: int | None = None) -> "ImageSet":
         """The images in an order of which every prefix is a seeded, class-balanced subset."""
-        return self.take(balanced_order(self.labels, self._lots(seed))[:limit])
+        return self.take(subset_order(self.labels, self._lots(seed))[:limit])
 
     def split(self, val_fraction: float, seed: int) -> tuple["ImageSet", "ImageSet"]:
         """A seeded, stratified split that leaves each class on both sides."""
@@ -102,7 +102,7 @@ def hash_keys(names: Sequence[str], seed: int) -> np.ndarray:
     return pd.util.hash_array(np.array(names, dtype=object), hash_key=f"{seed:016x}")
 
 
-def balanced_order(labels: np.ndarray, lots: np.ndarray) -> np.ndarray:
+def subset_order(labels: np.ndarray, lots: np.ndarray) -> np.ndarray:
     """One image of each class, then a second of each, and so on."""
     return np.lexsort((lots, _rank_in_class(labels, lots)))
 

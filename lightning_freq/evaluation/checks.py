@@ -93,8 +93,8 @@ def _name(row: pd.Series) -> str:
 _MARGIN = 0.05
 
 
-def with_chance_warning(records: Records, outputs: int, causes: str) -> Records:
-    """`causes` lists what to check, in the words of the caller's own settings."""
+def with_chance_warning(records: Records, outputs: int) -> Records:
+    """A model that only guesses has most often been loaded wrongly."""
     band = records.info.band
     clean = records.table.filter((pc.field("band") == band) & (pc.field("family") == "clean"))
     top1 = (clean["rank"].to_numpy() == 1).mean()
@@ -103,7 +103,7 @@ def with_chance_warning(records: Records, outputs: int, causes: str) -> Records:
     check = "Check" if band == "full" else f"If {band} should hold the class, check"
     doubt = (
         f"The model is at chance on clean images: {top1:.1%} with {outputs:,} outputs. "
-        f"{check} {causes}."
+        f"{check} its weights, its normalisation, and which output each label means."
     )
     warnings = list(dict.fromkeys([*records.info.warnings, doubt]))
     return replace(records, info=replace(records.info, warnings=warnings))

@@ -16,6 +16,7 @@ from lightning_freq.attacks.checks import check_labels, check_model, check_pixel
 from lightning_freq.attacks.forward import chunk_size, evaluating, input_gradient, logits_of
 from lightning_freq.errors import InputError, warn
 from lightning_freq.evaluation.conditions import Condition
+from lightning_freq.evaluation.perturbations.attack import Attacked
 from lightning_freq.evaluation.perturbations.base import Perturbation, Perturbed, sizes
 from lightning_freq.evaluation.scene import (
     Batch,
@@ -43,6 +44,8 @@ class Evaluator:
     bf16: bool = False
     source: ImageSource | None = None
     """Where the batches come from. A perturbation of two images takes its second from there."""
+    classes: Sequence[int] = ()
+    """The outputs that the data has. If the model has more, records get a rank among these too."""
     _outputs: int | None = field(default=None, init=False)
 
     def records(
@@ -79,10 +82,16 @@ class Evaluator:
                 continue
             scene = PerturbationInput(batch, count, condition.band, condition.placement)
             if condition.perturbation is None:
-                columns = _clean(scene, batch.count(condition.gradient_limit))
+                logits = scene.clean_logits()
+                columns = _spectrum_columns(scene, batch.count(condition.gradient_limit))
                 columns["energy_kept"] = energy_kept(shares(), scene.band, images.pixels)[:count]
             else:
-                columns = _perturbed(scene, condition.perturbation)
+                logits, columns = _perturbed(scene, condition.perturbation)
+            columns |= outcome(logits, scene.labels)
+            # An attack stops at any wrong output, so it has not tried to win among these.
+            is_attack = isinstance(condition.perturbation, Attacked)
+            if 0 < len(self.classes) < logits.shape[1] and not is_attack:
+                columns["rank_subset"] = _rank_among(self.classes, logits, scene.labels)
             names.append({"run": self.run, "epoch": self.epoch, **condition.columns()})
             measured.append({"image": list(images.ids[:count]), **columns})
         return tables(names, measured)
@@ -97,15 +106,14 @@ class Evaluator:
         return Pairs(self.source, self.seed)
 
 
-def _clean(scene: PerturbationInput, gradients: int) -> Columns:
-    columns = outcome(scene.clean_logits(), scene.labels)
-    if gradients:
-        pixels, labels = scene.pixels[:gradients], scene.labels[:gradients]
-        columns["gradient_spectrum"] = gradient_spectrum(scene.model, pixels, labels)
-    return columns
+def _spectrum_columns(scene: PerturbationInput, gradients: int) -> Columns:
+    if not gradients:
+        return {}
+    pixels, labels = scene.pixels[:gradients], scene.labels[:gradients]
+    return {"gradient_spectrum": gradient_spectrum(scene.model, pixels, labels)}
 
 
-def _perturbed(scene: PerturbationInput, perturbation: Perturbation) -> Columns:
+def _perturbed(scene: PerturbationInput, perturbation: Perturbation) -> tuple[Tensor, Columns]:
     result = perturbation.apply(scene)
     if not isinstance(result, Perturbed) or result.pixels.shape != scene.pixels.shape:
         raise InputError(
@@ -116,7 +124,14 @@ def _perturbed(scene: PerturbationInput, perturbation: Perturbation) -> Columns:
     columns = dict(result.columns)
     if "l2" not in columns:
         columns |= sizes(result.pixels - scene.pixels)
-    return columns | outcome(logits, scene.labels)
+    return logits, columns
+
+
+def _rank_among(classes: Sequence[int], logits: Tensor, labels: Tensor) -> Tensor:
+    absent = torch.ones(logits.shape[1], dtype=torch.bool)
+    absent[list(classes)] = False
+    hidden = logits.masked_fill(absent.to(logits.device, non_blocking=True), -torch.inf)
+    return outcome(hidden, labels)["rank"].int()
 
 
 def outcome(logits: Tensor, labels: Tensor) -> Columns:

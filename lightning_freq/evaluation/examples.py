@@ -1,14 +1,52 @@
-"""The tensors behind the example pictures."""
+"""The picture of one image through bands, under attacks and under other perturbations."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
+import torch
+from PIL import Image
 from torch import Tensor, nn
 
 from lightning_freq.attacks import Attack
+from lightning_freq.attacks.forward import predict
+from lightning_freq.data.batch_source import EvaluationBatch
 from lightning_freq.errors import InputError
+from lightning_freq.evaluation.conditions import Condition, attacks_in
 from lightning_freq.evaluation.perturbations import Perturbation
 from lightning_freq.evaluation.scene import Batch, Images, Others, PerturbationInput
-from lightning_freq.spectral import Band, Fill
+from lightning_freq.report import pictures
+from lightning_freq.spectral import Band, BandFilter, Fill
+
+
+def draw_conditions(
+    pixels: Tensor,
+    conditions: Sequence[Condition],
+    fill: Fill,
+    model: nn.Module | None = None,
+    label: Tensor | None = None,
+    classes: Sequence[str] = (),
+    further: Sequence[Perturbation] = (),
+) -> Image.Image:
+    """One image, 1×C×H×W, through each input band, then the first band's input perturbed."""
+
+    def verdict(shown: Tensor) -> str:
+        return "" if model is None else f"seen as {classes[int(predict(model, shown).argmax())]}"
+
+    bands = dict.fromkeys(condition.band for condition in conditions)
+    views = {str(band): BandFilter(band, fill)(pixels) for band in bands}
+    rows = [[pictures.Tile(name, view[0], note=verdict(view)) for name, view in views.items()]]
+    if model is not None and label is not None:
+        clean = next(iter(views.values()))
+        attacked = attack_examples(model, clean, label, attacks_in(conditions))
+        rows.append(
+            [pictures.Tile(k, (x - clean)[0], True, verdict(x)) for k, x in attacked.items()]
+        )
+    if further:
+        labels = torch.zeros(1, dtype=torch.long) if label is None else label
+        image = EvaluationBatch(pixels, labels, ["shown"], [0], ())
+        network = nn.Flatten() if model is None else model
+        perturbed = perturbed_examples(network, image, conditions[0].band, fill, further)
+        rows.append([pictures.Tile(key, x[0], note=verdict(x)) for key, x in perturbed.items()])
+    return pictures.draw(rows)
 
 
 def attack_examples(

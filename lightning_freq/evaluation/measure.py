@@ -1,61 +1,254 @@
-"""Shares an evaluation among processes, so that each image is counted exactly once."""
+"""`measure`: the one path from a classifier and images to records.
 
-from collections.abc import Iterable, Iterator, Sequence
+`eval`, `analyze` and the callback differ only in where they find their arguments.
+"""
+
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
+from typing import Any, NamedTuple
 
+import pyarrow.compute as pc
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from lightning_freq.attacks.checks import check_labels
+from lightning_freq.attacks.forward import evaluating
+from lightning_freq.data.batch_source import BatchSource, EvaluationBatch
+from lightning_freq.data.external.passes import seeded
 from lightning_freq.distributed import ranks, signals
-from lightning_freq.errors import Interrupted, capture_warnings
-from lightning_freq.evaluation.conditions import attacks_in
+from lightning_freq.errors import InputError, Interrupted, capture_warnings, warn
+from lightning_freq.evaluation.checks import with_attack_warnings, with_chance_warning
+from lightning_freq.evaluation.conditions import Condition, attacks_in
 from lightning_freq.evaluation.evaluator import Evaluator
-from lightning_freq.evaluation.scene import Images
+from lightning_freq.evaluation.examples import draw_conditions
+from lightning_freq.evaluation.perturbations import parse
 from lightning_freq.evaluation.shortcuts import with_maps
+from lightning_freq.fp32 import disable_tf32
+from lightning_freq.models.classifier import Classifier, fit_to, with_channels
+from lightning_freq.report.terminal import Progress
 from lightning_freq.store.records import RecordInfo, Records, concatenated
+from lightning_freq.store.run_folder import RunFolder
+
+_SECONDS_BETWEEN_SAVES = 10
+_EXAMPLE_TILES = 12
+
+log = logging.getLogger(__name__)
 
 
-def own_share(positions: Sequence[int]) -> Sequence[int]:
-    """This process's images, without padding: it may get none."""
-    return positions[ranks.rank() :: ranks.world_size()]
+class Measurement(NamedTuple):
+    records: Records
+    picture: Image.Image | None
+    """An image through the first few bands and attacks. Only the first process draws it."""
 
 
 def measure(
-    evaluator: Evaluator, batches: Iterable[Images], info: RecordInfo, folder: Path | None = None
-) -> Iterator[tuple[Records, int]]:
-    """After each round of batches, the records of all processes and the count of their images.
+    classifier: Classifier,
+    images: BatchSource,
+    conditions: Sequence[Condition],
+    info: RecordInfo,
+    *,
+    seed: int = 0,
+    run: str = "",
+    epoch: int = 0,
+    bf16: bool = False,
+    folder: RunFolder | None = None,
+) -> Measurement:
+    """A record for each image under each condition. Every process must call it.
 
-    Raises `Interrupted` on every process when one is signalled. Only whole images are yielded.
-    A search that comes before the records saves its progress in `folder`.
+    The first condition is the classifier's own band, unperturbed. With a `folder`, records are
+    saved there in parts, images that it holds already are not measured again, and only the first
+    process gets the records back. A signal raises `Interrupted` on every process.
     """
-    evaluator = with_maps(evaluator, folder)
-    attacks = attacks_in(evaluator.conditions)
-    info = replace(
-        info,
-        curves=sorted({attack.method for attack in attacks if attack.traces_curve}),
-        bounded=sorted({attack.method for attack in attacks if attack.respects_eps}),
+    with measuring(classifier, seed):
+        images = ranks.on_every(lambda: fit(classifier, images))
+        evaluator = replace(
+            _evaluator(classifier, images, conditions, seed), run=run, epoch=epoch, bf16=bf16
+        )
+        attacks = attacks_in(conditions)
+        info = replace(
+            info,
+            band=str(conditions[0].band),
+            size=images.size,
+            curves=sorted({attack.method for attack in attacks if attack.traces_curve}),
+            bounded=sorted({attack.method for attack in attacks if attack.respects_eps}),
+        )
+        records = _all_records(evaluator, images, info, classifier.mean.device, folder)
+        is_first = ranks.rank() == 0
+        if is_first or folder is None:
+            records = with_chance_warning(with_attack_warnings(records), classifier.spec.outputs)
+        picture = _picture(classifier, images, conditions, info) if is_first else None
+    for message in records.info.warnings if is_first else ():
+        warn(message)
+    return Measurement(records, picture)
+
+
+def rehearse(classifier: Classifier, images: BatchSource, conditions: Sequence[Condition]) -> None:
+    """Try an image or two, so that a long training is not refused an epoch later."""
+    # One condition of each family. The clean one takes a gradient, as an attack would, and a
+    # search for shortcuts cannot be tried on two images.
+    kinds = {one.columns()["family"]: one for one in reversed(conditions)}
+    few = [kinds[name] for name in kinds if name not in ("attack", "control", "shortcuts")]
+    with measuring(classifier, 0), capture_warnings():
+        images = fit(classifier, images)
+        evaluator = _evaluator(classifier, images, few, 0)
+        list(evaluator.records(images.example(classifier.mean.device)))
+
+
+def fit(classifier: Classifier, images: BatchSource) -> BatchSource:
+    """The images in the channels that the classifier takes. Its spec learns its outputs."""
+    shape = (2, images.channels, *images.size)
+    probe = torch.rand(shape, generator=torch.Generator().manual_seed(0))
+    channels = fit_to(classifier, probe.to(classifier.mean.device))
+    if channels == images.channels:
+        return images
+    return replace(images.with_pixels(partial(with_channels, channels=channels)), channels=channels)
+
+
+@contextmanager
+def measuring(model: nn.Module, seed: int) -> Iterator[None]:
+    """The state in which a model is measured, whatever the program around it has chosen."""
+    with (
+        seeded(seed),
+        evaluating(model),
+        # Compiled code would be compiled again for each size of batch, and for gradients.
+        torch.compiler.set_stance("force_eager"),
+        torch.inference_mode(False),
+        disable_tf32(),
+    ):
+        _allow_gradients(model)
+        yield
+
+
+def _allow_gradients(model: nn.Module) -> None:
+    """A tensor that `forward` has cached in inference mode cannot be used in a backward pass."""
+    for layer in model.modules():
+        attributes = vars(layer)
+        # Buffers are in a dict, and so is a cache that has an entry for each size.
+        for place in (attributes, *(one for one in attributes.values() if type(one) is dict)):
+            place |= {key: one.clone() for key, one in place.items() if _is_inference_tensor(one)}
+
+
+def _is_inference_tensor(value: Any) -> bool:
+    return type(value) is Tensor and value.is_inference()
+
+
+def _evaluator(
+    classifier: Classifier, images: BatchSource, conditions: Sequence[Condition], seed: int
+) -> Evaluator:
+    spec = classifier.spec
+    check_labels(torch.tensor(images.classes), len(images.classes), spec.outputs)
+    fill = spec.fill_for(images.channels)
+    return Evaluator(classifier, conditions, fill, seed, source=images, classes=images.classes)
+
+
+def _all_records(
+    evaluator: Evaluator,
+    images: BatchSource,
+    info: RecordInfo,
+    device: torch.device,
+    folder: RunFolder | None,
+) -> Records:
+    done = ranks.on_first(lambda: _saved_images(folder))
+    if done and folder is not None and ranks.rank() == 0:
+        log.info(f"Resuming {folder.path} after {len(done):,} images.")
+    evaluator = with_maps(evaluator, None if folder is None else folder.parts)
+    progress = Progress(
+        "Evaluating", len(images), "images", done=len(done), shown=ranks.rank() == 0
     )
-    remaining = iter(batches)
-    while True:
-        own = ranks.on_every(lambda: _measure_next(evaluator, remaining, info))
-        parts = [part for part in ranks.gather(own) if part is not None]
-        if parts:
-            yield Records.join(records for records, _ in parts), sum(count for _, count in parts)
-        if ranks.any_of(signals.stop_requested())[0]:
-            raise Interrupted
-        if not parts:
-            return
+    parts, count = _Parts(folder), 0
+    with closing(images.own_batches(device, done)) as batches, closing(progress), closing(parts):
+        while found := _next_round(evaluator, batches, info, parts):
+            count += found
+            progress.advance(found)
+    records = parts.joined()
+    if ranks.on_first(lambda: not len(records.table)):
+        raise InputError(
+            "every image is damaged. `lightning-freq check` lists the causes."
+            if count or done
+            else "the loader gave no images this time."
+        )
+    return records
+
+
+def _next_round(
+    evaluator: Evaluator, batches: Iterator[EvaluationBatch], info: RecordInfo, parts: "_Parts"
+) -> int:
+    """Measure one batch on each process. Returns how many images those held."""
+    own = ranks.on_every(lambda: _measure_next(evaluator, batches, info))
+    found = [part for part in ranks.gather(own) if part is not None]
+    if found:
+        ranks.on_every(lambda: parts.add(Records.join(records for records, _ in found)))
+    if ranks.any_of(signals.stop_requested())[0]:
+        raise Interrupted
+    return sum(count for _, count in found)
 
 
 def _measure_next(
-    evaluator: Evaluator, batches: Iterator[Images], info: RecordInfo
+    evaluator: Evaluator, batches: Iterator[EvaluationBatch], info: RecordInfo
 ) -> tuple[Records, int] | None:
     batch = next(batches, None)
     if batch is None:
         return None
     # Warnings travel with the records, so that a report shows them whichever process met them.
-    with capture_warnings() as doubts:
+    with capture_warnings() as warnings:
         tables = list(evaluator.records(batch, signals.stop_requested))
     if signals.stop_requested():
         return None
-    info = replace(info, skipped=batch.skipped, warnings=[*info.warnings, *doubts])
-    records = Records(concatenated(tables), info)
-    return records, len(batch.ids) + len(batch.skipped)
+    info = replace(info, skipped=batch.skipped, warnings=[*info.warnings, *warnings])
+    return Records(concatenated(tables), info), len(batch.ids) + len(batch.skipped)
+
+
+class _Parts:
+    """Keeps records in memory or, on the first process, saves them every few seconds."""
+
+    def __init__(self, folder: RunFolder | None) -> None:
+        self._folder = folder
+        self._pending: list[Records] = []
+        self._saved_at = time.monotonic()
+
+    def add(self, records: Records) -> None:
+        if self._folder is None or ranks.rank() == 0:
+            self._pending.append(records)
+        if time.monotonic() - self._saved_at > _SECONDS_BETWEEN_SAVES:
+            self.close()
+
+    def close(self) -> None:
+        if self._folder is not None and self._pending:
+            pending, self._pending = self._pending, []
+            self._folder.add_part(Records.join(pending))
+            self._saved_at = time.monotonic()
+
+    def joined(self) -> Records:
+        if self._folder is not None and ranks.rank() == 0:
+            return self._folder.read_records() or Records()
+        return Records.join(self._pending) if self._pending else Records()
+
+
+def _saved_images(folder: RunFolder | None) -> set[str]:
+    records = None if folder is None else folder.read_records()
+    if records is None:
+        return set()
+    return {*pc.unique(records.table["image"]).to_pylist(), *records.info.skipped}
+
+
+def _picture(
+    classifier: Classifier, images: BatchSource, conditions: Sequence[Condition], info: RecordInfo
+) -> Image.Image | None:
+    batch = images.example(classifier.mean.device)
+    if not batch.ids or images.channels not in (1, 3):
+        return None
+    attacks = attacks_in(conditions)
+    # Evenly spaced, so that each method shows.
+    attacks = attacks[:: -(-len(attacks) // _EXAMPLE_TILES) or 1]
+    clean = [condition for condition in conditions if condition.perturbation is None]
+    shown = clean[:_EXAMPLE_TILES] + [replace(clean[0], perturbation=parse(one)) for one in attacks]
+    names = info.classes or [f"class {output}" for output in range(classifier.spec.outputs)]
+    fill = classifier.spec.fill_for(images.channels)
+    # The records have said all that there is to warn of.
+    with capture_warnings():
+        return draw_conditions(batch.pixels[:1], shown, fill, classifier, batch.labels[:1], names)

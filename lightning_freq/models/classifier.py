@@ -1,15 +1,19 @@
 """A backbone with its normalisation: pixels in, logits out, and no filter inside."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
+from lightning_freq.attacks.forward import evaluating
 from lightning_freq.errors import InputError
+from lightning_freq.models.normalisation import Normalisation
+from lightning_freq.spectral import IMAGENET_MEAN
 
-_LUMA = (0.299, 0.587, 0.114)
+RECIPE_SIZE, RECIPE_CROP_PCT = 224, 224 / 232
 
 
 @dataclass(frozen=True)
@@ -29,7 +33,7 @@ class ModelSpec:
     band: str = "full"
     """The band it was trained on."""
     grey: bool = False
-    """The backbone takes one channel, so it is given the luma of the three."""
+    """The backbone takes one channel, so it is given the luma of a colour image."""
     args: dict[str, Any] = field(default_factory=dict, hash=False)
     """Keyword arguments for whatever builds the backbone."""
     code: str | None = None
@@ -38,6 +42,27 @@ class ModelSpec:
     """The `data.*` settings with which its training read and split the images."""
     held_out: str | None = None
     """The fingerprint of the images that its training held out, if it drew a split."""
+    fill: tuple[float, ...] | None = None
+    """The grey that a high-passed image sits on, where it was chosen."""
+
+    @property
+    def normalisation(self) -> Normalisation:
+        return Normalisation(self.mean, self.std)
+
+    def with_input(
+        self, normalisation: Normalisation, fill: Sequence[float] | None = None
+    ) -> "ModelSpec":
+        """The same model behind another normalisation, and with another fill if one is given."""
+        chosen = tuple(fill) if fill else self.fill
+        return replace(self, mean=normalisation.mean, std=normalisation.std, fill=chosen)
+
+    def fill_for(self, channels: int = 3) -> tuple[float, ...]:
+        """The chosen fill, or else the mean. Without a normalisation it is grey, and not black."""
+        if self.grey:
+            channels = 1
+        usual = IMAGENET_MEAN if channels == 3 else (0.5,)
+        fill = self.fill or (self.mean if any(self.mean) else usual)
+        return fill[:1] if channels == 1 else fill
 
 
 class Classifier(nn.Module):
@@ -48,9 +73,10 @@ class Classifier(nn.Module):
 
     mean: Tensor
     std: Tensor
-    luma: Tensor
 
-    def __init__(self, backbone: nn.Module, spec: ModelSpec) -> None:
+    def __init__(
+        self, backbone: nn.Module, spec: ModelSpec, device: torch.device | None = None
+    ) -> None:
         super().__init__()
         self.backbone = backbone
         self.spec = spec
@@ -58,10 +84,24 @@ class Classifier(nn.Module):
         self.channels_last = any(not each.is_contiguous() for each in kernels) and all(
             each.is_contiguous(memory_format=torch.channels_last) for each in kernels
         )
-        device = next((weight.device for weight in backbone.parameters()), None)
-        for name, values in (("mean", spec.mean), ("std", spec.std), ("luma", _LUMA)):
-            column = torch.tensor(values, dtype=torch.float32, device=device)[:, None, None]
-            self.register_buffer(name, column, persistent=False)
+        for name, values in (("mean", spec.mean), ("std", spec.std)):
+            # One value serves any number of channels, and leaves a grey image grey.
+            values = values[:1] if len(set(values)) == 1 else values
+            column = torch.tensor(values, dtype=torch.float32, device=device or device_of(backbone))
+            self.register_buffer(name, column[:, None, None], persistent=False)
+
+    @classmethod
+    def wrap(
+        cls,
+        module: nn.Module,
+        normalisation: Normalisation,
+        device: torch.device | None = None,
+        **known: Any,
+    ) -> Self:
+        """A user's module behind its normalisation. `known` holds further fields of its spec."""
+        name, mean, std = type(module).__name__, normalisation.mean, normalisation.std
+        spec = ModelSpec(name, 0, None, RECIPE_SIZE, mean, std, RECIPE_CROP_PCT, "bilinear")
+        return cls(module, replace(spec, **known), device)
 
     def to_channels_last(self) -> Self:
         """Make convolutions faster. It changes the backbone, and breaks one that uses `view`."""
@@ -71,7 +111,7 @@ class Classifier(nn.Module):
     def forward(self, pixels: Tensor) -> Tensor:
         inputs = (pixels - self.mean).div_(self.std)
         if self.spec.grey:
-            inputs = (inputs * self.luma).sum(1, keepdim=True)
+            inputs = with_channels(inputs, 1)
         layout = torch.channels_last if self.channels_last else torch.contiguous_format
         dtype = weight_dtype(self.backbone) or inputs.dtype
         logits = _logits(self.backbone(inputs.to(dtype).contiguous(memory_format=layout)), inputs)
@@ -79,7 +119,22 @@ class Classifier(nn.Module):
 
 
 def weight_dtype(module: nn.Module) -> torch.dtype | None:
-    return next((each.dtype for each in module.parameters() if each.is_floating_point()), None)
+    tensors = chain(module.parameters(), module.buffers())
+    return next((each.dtype for each in tensors if each.is_floating_point()), None)
+
+
+def device_of(module: nn.Module) -> torch.device:
+    tensors = chain(module.parameters(), module.buffers())
+    return next((each.device for each in tensors), torch.device("cpu"))
+
+
+def with_channels(pixels: Tensor, channels: int) -> Tensor:
+    """Grey from colour, as 0.299 R + 0.587 G + 0.114 B, or colour from grey."""
+    if (pixels.shape[1], channels) == (3, 1):
+        red, green, blue = pixels.split(1, dim=1)
+        # In this form a grey image stays exactly as it is.
+        return green + 0.299 * (red - green) + 0.114 * (blue - green)
+    return pixels.repeat(1, 3, 1, 1) if (pixels.shape[1], channels) == (1, 3) else pixels
 
 
 def looks_grey(backbone: nn.Module) -> bool:
@@ -89,35 +144,67 @@ def looks_grey(backbone: nn.Module) -> bool:
 
 def probe_images(classifier: Classifier, size: int, count: int = 2) -> Tensor:
     """The same random pixels each time, in the shape that the classifier takes."""
-    channels = len(classifier.spec.mean)
-    if channels == 1 and not looks_grey(classifier.backbone):
-        channels = 3  # One mean serves them all.
+    channels = 1 if classifier.spec.grey else max(3, len(classifier.spec.mean))
     shape = (count, channels, size, size)
     return torch.rand(shape, generator=torch.Generator().manual_seed(0)).to(classifier.mean.device)
 
 
 def check_runs_at(classifier: Classifier, size: int) -> int:
-    """Refuse a size that the architecture cannot take, and count its outputs.
+    """Refuse a size that the architecture cannot take, and count its outputs."""
+    return count_outputs(classifier, probe_images(classifier, size), f"data.size={size}")
 
-    Leaves the classifier in eval mode.
-    """
-    images, name = probe_images(classifier, size), classifier.spec.name
+
+def count_outputs(classifier: Classifier, pixels: Tensor, described: str = "") -> int:
+    """Refuse pixels that the network cannot take. The message calls them `described`."""
+    name, described = classifier.spec.name, described or f"pixels of shape {tuple(pixels.shape)}"
+    classifier.spec.normalisation.check_channels(3 if classifier.spec.grey else pixels.shape[1])
     try:
-        with torch.no_grad():
-            logits = classifier.eval()(images)
+        with torch.no_grad(), evaluating(classifier):
+            logits = classifier(pixels)
     except InputError:
         raise
     # A user's network may raise anything.
     except Exception as error:
+        raise InputError(f'model "{name}" cannot take {described}: {first_line(error)}') from error
+    if logits.ndim == 1 and len(logits) == len(pixels):
+        return 1
+    if logits.ndim != 2 or len(logits) != len(pixels):
         raise InputError(
-            f'model "{name}" cannot take data.size={size}: {first_line(error)}'
-        ) from error
-    if logits.ndim != 2 or len(logits) != len(images):
-        raise InputError(
-            f'model "{name}" turns {len(images)} images of data.size={size} into a tensor of shape '
+            f'model "{name}" turns {len(pixels)} images of {described} into a tensor of shape '
             f"{tuple(logits.shape)}: expected a row of logits for each. Check the size."
         )
     return logits.shape[1]
+
+
+def fit_to(classifier: Classifier, pixels: Tensor, described: str = "") -> int:
+    """Note the outputs in its spec, and whether it is grey. Returns the channels that it takes.
+
+    Those are the images' own if it can, and otherwise the other of grey and colour.
+    """
+    spec, own = classifier.spec, pixels.shape[1]
+    options = [own, 4 - own] if own in (1, 3) else [own]
+    if spec.grey:
+        options = [1]
+    elif own == 1 and len(spec.mean) == 3:
+        options = [3, 1]
+    errors = []
+    for channels in options:
+        classifier.spec = replace(spec, grey=channels == 1)
+        try:
+            outputs = count_outputs(classifier, with_channels(pixels, channels), described)
+        except InputError as error:
+            errors.append(error)
+        else:
+            classifier.spec = replace(classifier.spec, outputs=outputs)
+            return channels
+    classifier.spec = spec
+    raise errors[-1] if looks_grey(classifier.backbone) and options[-1] == 1 else errors[0]
+
+
+def fit_at_size(classifier: Classifier) -> int:
+    """`fit_to` for images that we read ourselves, which have three channels and its size."""
+    size = classifier.spec.size
+    return fit_to(classifier, probe_images(classifier, size), f"data.size={size}")
 
 
 def _logits(output: Any, inputs: Tensor) -> Tensor:

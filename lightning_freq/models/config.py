@@ -3,7 +3,10 @@ import shlex
 from dataclasses import dataclass, field
 from typing import Any
 
-from lightning_freq.errors import InputError, check_range
+from lightning_freq.errors import InputError, check_choice, check_range
+from lightning_freq.models.normalisation import IMAGENET, NONE, Normalisation, per_channel
+
+_NORMALISATIONS = ("none", "imagenet", "published")
 
 
 @dataclass(frozen=True)
@@ -18,8 +21,8 @@ class ModelConfig:
     pretrained: bool = False
     """Start `train` from the published weights of `model.name`. `eval` always uses them."""
     mean: list[float] | None = None
-    """The normalisation mean of each channel, or one for all. By default the model's published
-    one, or else ImageNet's."""
+    """The normalisation mean of each channel, or one for all, on the scale of [0, 1]. Published
+    weights and our own runs record theirs. Training from random weights takes ImageNet's."""
     std: list[float] | None = None
     """The normalisation deviation of each channel, or one for all."""
     weights: str | None = None
@@ -27,22 +30,45 @@ class ModelConfig:
     such as `state_dict`. By default the averaged ones."""
     args: dict[str, Any] = field(default_factory=dict)
     """A keyword argument for your factory, or for timm's or torchvision's."""
+    normalisation: str | None = None
+    """In the place of `mean` and `std`: `none` for a network that takes pixels in [0, 1],
+    `imagenet`, or `published` for that of the architecture's published weights."""
+    fill: list[float] | None = None
+    """The grey that a high-passed image sits on. By default the model's mean. Where that is 0, it
+    is ImageNet's mean, or 0.5 for grey images."""
 
     def __post_init__(self) -> None:
-        for key, values, low in (("model.mean", self.mean, 0), ("model.std", self.std, 0.001)):
-            if values is not None and len(values) not in (1, 3):
-                raise InputError(
-                    f"{key}={values}: expected three values, for red, green and blue, or one."
-                )
+        hint = " Pixels are in [0, 1]. Divide them by 255."
+        for name, low, high in (("mean", 0, 1), ("std", 0.001, 2), ("fill", 0, 1)):
+            values = per_channel(f"model.{name}", getattr(self, name))
+            object.__setattr__(self, name, values or None)
             for value in values or ():
-                check_range(key, value, low, 1)
+                check_range(f"model.{name}", value, low, high, hint if value > high else "")
+        if self.normalisation is not None:
+            check_choice("model.normalisation", self.normalisation, _NORMALISATIONS)
+            if self.mean or self.std:
+                raise InputError("give model.normalisation, or model.mean and model.std, not both.")
 
-    def normalisation(self) -> dict[str, Any]:
-        """The fields of a model's spec that these settings replace."""
-        given = {"mean": self.mean, "std": self.std}
-        return {
-            name: tuple(values) * (3 // len(values)) for name, values in given.items() if values
-        }
+    def declared_normalisation(
+        self, recorded: Normalisation | None = None, published: Normalisation | None = None
+    ) -> Normalisation | None:
+        """What these settings say, or else what is `recorded` with the weights, or else None."""
+        if self.normalisation == "published":
+            if published is None:
+                raise InputError(
+                    "model.normalisation=published, but this architecture has no published "
+                    "weights. Give none, imagenet, or model.mean and model.std."
+                )
+            return published
+        if self.normalisation is not None:
+            return NONE if self.normalisation == "none" else IMAGENET
+        if recorded is not None:
+            return Normalisation(tuple(self.mean or recorded.mean), tuple(self.std or recorded.std))
+        if self.mean and self.std:
+            return Normalisation(tuple(self.mean), tuple(self.std))
+        if self.mean or self.std:
+            raise InputError("model.mean and model.std go together: give both, or neither.")
+        return None
 
 
 class UntrustedModelName(str):

@@ -10,21 +10,20 @@ from typing import Any
 from torch import nn
 
 from lightning_freq.errors import InputError, warn
-from lightning_freq.models.classifier import Classifier, ModelSpec, check_runs_at
-from lightning_freq.models.config import ModelConfig, as_untrusted, is_code
-from lightning_freq.models.providers.base import (
-    IMAGENET_STD,
-    RECIPE_RESIZE,
+from lightning_freq.models.classifier import (
+    RECIPE_CROP_PCT,
     RECIPE_SIZE,
-    Loader,
-    Options,
-    as_grey,
+    Classifier,
+    ModelSpec,
+    check_runs_at,
 )
+from lightning_freq.models.config import ModelConfig, as_untrusted, is_code
+from lightning_freq.models.normalisation import IMAGENET, ask_for_normalisation, per_channel
+from lightning_freq.models.providers.base import Loader, Options, as_grey
 from lightning_freq.models.providers.registry import loader_for
 from lightning_freq.models.providers.timm import Timm, is_timm_name
 from lightning_freq.models.weight_files import read_weight_file
 from lightning_freq.models.weights import choose_weights, fill, fitted, tensors_of, unwrapped
-from lightning_freq.spectral import IMAGENET_MEAN
 from lightning_freq.store.checkpoints import VERSION_KEY, Checkpoint
 from lightning_freq.store.run_folder import RunFolder
 
@@ -38,6 +37,7 @@ def load_classifier(
     size: int | None = None,
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
+    normalisation: str | None = None,
     weights: str | None = None,
     args: Mapping[str, Any] | None = None,
 ) -> Classifier:
@@ -51,8 +51,9 @@ def load_classifier(
     config = ModelConfig(
         name=architecture if is_path else fspath(source),
         checkpoint=fspath(source) if is_path else None,
-        mean=None if mean is None else list(map(float, mean)),
-        std=None if std is None else list(map(float, std)),
+        mean=per_channel("mean", mean),
+        std=per_channel("std", std),
+        normalisation=normalisation,
         weights=weights,
         args=dict(args or {}),
     )
@@ -91,12 +92,12 @@ def load_configured(
         backbone, options = fitted(loader, options, content, config.weights, str(file))
         if size not in (None, options.size):
             backbone = loader.resized(backbone, options := replace(options, size=size))
-    spec = replace(loader.spec(backbone, options), **config.normalisation())
-    if not loader.knows_input and not (config.mean and config.std):
-        warn(
-            f"{spec.name} does not record its normalisation, so it is given mean {spec.mean} and "
-            f"deviation {spec.std}. Set model.mean and model.std to those of its training."
-        )
+    spec = loader.spec(backbone, options)
+    published = spec.normalisation if loader.knows_input else None
+    normalisation = config.declared_normalisation(published if file is None else None, published)
+    if normalisation is None:
+        raise ask_for_normalisation(spec.name, published)
+    spec = spec.with_input(normalisation, config.fill)
     return loader.classifier(backbone, spec).eval()
 
 
@@ -106,6 +107,14 @@ def from_checkpoint(checkpoint: Checkpoint, source: str | nn.Module | None = Non
         return _from_own(checkpoint, ModelConfig(source), None, "the checkpoint")
     _fill_from(checkpoint, source, None, "the checkpoint", type(source).__name__)
     return Classifier(source, _stored_spec(checkpoint, "the checkpoint"))
+
+
+def with_declared_input(spec: ModelSpec, config: ModelConfig) -> ModelSpec:
+    """A spec that records its normalisation, with what the settings say in the place of that."""
+    recorded = spec.normalisation
+    return spec.with_input(
+        config.declared_normalisation(recorded, recorded) or recorded, config.fill
+    )
 
 
 def weights_file(path: Path) -> Path:
@@ -128,7 +137,8 @@ def _from_own(
     options = Options(stored.outputs, stored.size, stored.grey, args=stored.args | config.args)
     backbone = loader.build(options)
     _fill_from(checkpoint, backbone, config.weights, file, loader.name)
-    spec = replace(stored, args=dict(options.args), code=loader.digest(), **config.normalisation())
+    spec = replace(stored, args=dict(options.args), code=loader.digest())
+    spec = with_declared_input(spec, config)
     if config.name is not None:
         spec = replace(spec, name=loader.short_name())
     if stored.code and (spec.code, _factory(spec)) != (stored.code, _factory(stored)):
@@ -215,26 +225,27 @@ def classifier_to_train(
         backbone = loader.build(options)
         spec = loader.spec(backbone, options)
         if not config.pretrained:
-            spec = replace(spec, mean=IMAGENET_MEAN, std=IMAGENET_STD)
+            spec = spec.with_input(IMAGENET)
             spec = as_grey(spec) if spec.grey else spec
     spec = replace(
         spec,
         outputs=len(classes),
         classes=tuple(classes),
         size=size,
-        crop_pct=RECIPE_SIZE / RECIPE_RESIZE,
+        crop_pct=RECIPE_CROP_PCT,
         interpolation="bilinear",
         squash=False,
         band=band,
-        **config.normalisation(),
     )
+    if start is None:
+        spec = with_declared_input(spec, config)
     classifier = loader.classifier(backbone, spec)
     if (outputs := check_runs_at(classifier, size)) != len(classes):
         raise InputError(
             f'model "{loader.name}" has {outputs:,} outputs, and the data has {len(classes):,} '
             "classes. Let the factory take num_classes, or set its own argument in model.args."
         )
-    return classifier
+    return classifier.eval()
 
 
 def fingerprint(config: ModelConfig) -> dict[str, str]:

@@ -13,9 +13,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_freq.errors import InputError, quoted, warn
+from lightning_freq.models.classifier import RECIPE_SIZE
 from lightning_freq.models.providers.base import (
     ODD_OUTPUTS,
-    RECIPE_SIZE,
     Loader,
     Options,
     other_shapes,

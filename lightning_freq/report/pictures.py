@@ -1,6 +1,6 @@
 """Images and perturbations, each above its spectrum."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,15 +24,6 @@ class Tile:
     """C×H×W."""
     is_perturbation: bool = False
     note: str = ""
-
-
-def attack_tiles(clean: Tensor, attacked: Mapping[str, Tensor]) -> list[Tile]:
-    """Each attacked version of one image, and its perturbation."""
-    return [
-        tile
-        for name, image in attacked.items()
-        for tile in (Tile(name, image), Tile("its perturbation", image - clean, True))
-    ]
 
 
 def draw(rows: Sequence[Sequence[Tile]]) -> Image.Image:

@@ -62,8 +62,8 @@ def run_study(study: Study, index: int | None = None) -> None:
     conclude_study(study, with_wandb=index is None or is_whole)
     if failed:
         raise RunError(
-            f"{len(failed)} of the study's runs failed, as said above: {quoted(failed)}. The report "
-            "shows the others. Repeat the command to try them again."
+            f"{len(failed)} of the study's runs failed, as said above: {quoted(failed)}. The "
+            "report shows the others. Repeat the command to try them again."
         )
 
 

@@ -8,6 +8,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import torch
 from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.callbacks import WeightAveraging
@@ -28,7 +29,7 @@ from lightning_freq.training.config import recipe_from, recipe_of
 from lightning_freq.training.means import RunningMeans, without_padding
 from lightning_freq.training.network import Network
 from lightning_freq.training.optim import make_optimizer, peak_rate, rate_factor
-from lightning_freq.training.validation.data import loop_loader
+from lightning_freq.training.validation.loop import loop_loader
 from lightning_freq.training.weight_names import store_backbone_keys
 
 
@@ -147,6 +148,8 @@ class BandModule(LightningModule):
         logits = (self._compiled or self.classifier)(inputs.to(self.dtype)).float()
         if batch_idx == 0:
             seen: dict[str, Any] = {"size": inputs.shape[-1], "outputs": logits.shape[1]}
+            if inputs.shape[1] == 1:
+                seen["grey"] = True
             self.classifier.spec = replace(self.classifier.spec, **seen)
         loss = F.cross_entropy(logits, labels, label_smoothing=self.recipe.label_smoothing)
         self.train_means.add(loss=loss, top1=logits.argmax(1) == labels)
@@ -185,7 +188,8 @@ class BandModule(LightningModule):
         """A Trainer's `ckpt_path` brings only weights, which must suit what this module is."""
         stored, spec = checkpoint.get("model", {}), self.classifier.spec
         for key in ("band", "mean", "std"):
-            if stored.get(key, getattr(spec, key)) != getattr(spec, key):
+            # One mean stands for the same in every channel.
+            if np.any(np.asarray(stored.get(key, getattr(spec, key))) != getattr(spec, key)):
                 raise InputError(
                     f"the checkpoint has {key} {stored[key]}, and this module "
                     f"{getattr(spec, key)}. Make it with BandModule.load_from_checkpoint."
@@ -219,7 +223,7 @@ class BandModule(LightningModule):
         if isinstance(batch, Batch):
             return batch.inputs
         pixels = batch if isinstance(batch, Tensor) else _pair(batch)[0]
-        return BandFilter(self.band, self.classifier.spec.mean)(pixels)
+        return BandFilter(self.band, self.classifier.spec.fill_for(pixels.shape[1]))(pixels)
 
     def _labels(self, batch: Any) -> Tensor:
         return batch.labels if isinstance(batch, Batch) else _pair(batch)[1].long()

@@ -6,12 +6,16 @@ from dataclasses import dataclass, replace
 
 from torch import nn
 
-from lightning_freq.attacks.forward import evaluating
 from lightning_freq.data.datamodule import DEFAULT_SIZE, BandDataModule
 from lightning_freq.errors import InputError
-from lightning_freq.models.classifier import Classifier, ModelSpec, check_runs_at
+from lightning_freq.models.classifier import (
+    Classifier,
+    ModelSpec,
+    fit_at_size,
+)
 from lightning_freq.models.config import ModelConfig
-from lightning_freq.models.load import classifier_to_train
+from lightning_freq.models.load import classifier_to_train, with_declared_input
+from lightning_freq.models.normalisation import NONE, per_channel
 from lightning_freq.spectral import Band
 
 _DEFAULT_CLASSES = 1000
@@ -32,22 +36,21 @@ class Network:
 
     def build(self, classes: Sequence[str] = ()) -> Classifier:
         band, size = str(Band.parse(self.band or "full")), self.size or DEFAULT_SIZE
-        mean, std = _per_channel(self.mean), _per_channel(self.std)
+        mean, std = per_channel("mean", self.mean), per_channel("std", self.std)
+        config = ModelConfig(None, None, self.pretrained, mean, std)
         if isinstance(self.model, Classifier):
-            spec = self.model.spec
-            given = {"band": self.band and band, "size": self.size, "mean": mean, "std": std}
-            spec = replace(spec, **{key: value for key, value in given.items() if value})  # type: ignore[arg-type]
+            spec = with_declared_input(self.model.spec, config)
+            spec = replace(spec, band=band if self.band else spec.band, size=self.size or spec.size)
             self.size = spec.size
             if spec.band != "full":
                 self.band = spec.band
             return Classifier(self.model.backbone, spec)
         if isinstance(self.model, nn.Module):
-            # Its size and outputs are known once it meets data.
-            normalisation = mean or (0.0,), std or (1.0,)
-            name, outputs = type(self.model).__name__, self.num_classes or 0
-            spec = ModelSpec(name, outputs, None, size, *normalisation, 1.0, "bilinear", band=band)
-            return Classifier(self.model, spec)
-        config = ModelConfig(self.model, None, self.pretrained, mean and [*mean], std and [*std])  # type: ignore[arg-type]
+            # It takes what its Trainer feeds it. Its outputs are known once it meets data.
+            normalisation = config.declared_normalisation() or NONE
+            known = {"outputs": self.num_classes or 0, "size": size, "crop_pct": 1.0, "band": band}
+            return Classifier.wrap(self.model, normalisation, None, **known)
+        config = replace(config, name=self.model)
         names = classes or [str(output) for output in range(self.num_classes or _DEFAULT_CLASSES)]
         classifier = classifier_to_train(config, names, size, band).train()
         classifier.spec = replace(classifier.spec, classes=tuple(classes) or None)
@@ -55,10 +58,14 @@ class Network:
 
     def agree(self, classifier: Classifier, data: BandDataModule, *, training: bool) -> Classifier:
         """Each side takes from the other what it was not told. Training records its band."""
+        if not isinstance(self.model, str | Classifier):
+            size = data.config.size or self.size or data.size
+            classifier.spec = replace(classifier.spec, size=size)
+            fit_at_size(classifier)
         spec = classifier.spec
         is_trained = not training and (spec.reading or isinstance(self.model, Classifier))
         settings = spec.reading | {"crop_pct": spec.crop_pct} if is_trained else {}
-        data.default_to(self.band, self.size, spec.mean, settings)
+        data.default_to(self.band, self.size, spec.fill_for(), settings)
         if not training:
             _check_classes(spec, data.classes)
             _check_split(spec, data)
@@ -79,8 +86,7 @@ class Network:
             self.num_classes = len(data.classes)
             classifier = _with_weights_of(classifier, self.build(data.classes))
         val = data.splits[1]
-        with evaluating(classifier):
-            outputs = classifier.spec.outputs or check_runs_at(classifier, data.size)
+        outputs = classifier.spec.outputs
         if len(data.classes) > outputs:
             raise InputError(
                 f"the data has {len(data.classes):,} classes, and the model {outputs:,} outputs."
@@ -131,9 +137,3 @@ def _with_weights_of(old: Classifier, new: Classifier) -> Classifier:
     for name, weight in new.named_parameters():
         weight.requires_grad_(name not in frozen)
     return new
-
-
-def _per_channel(values: float | Sequence[float] | None) -> tuple[float, ...] | None:
-    if values is None:
-        return None
-    return (float(values),) * 3 if isinstance(values, int | float) else tuple(map(float, values))

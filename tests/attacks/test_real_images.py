@@ -4,7 +4,7 @@ import torch
 import torchattacks
 
 from lightning_freq import APGD, FPGD, StrictPGD
-from lightning_freq.commands.eval_model import crop_for
+from lightning_freq.commands.inputs import crop_for
 from lightning_freq.data.classes import imagenet_classes
 from lightning_freq.data.decode import decode
 from lightning_freq.models.optimise import frozen_copy

@@ -1,17 +1,19 @@
+from dataclasses import replace
+
 import pandas as pd
 import pytest
-import torch
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_freq import FPGD, InputError, ResultWarning, evaluate, load_config
-from lightning_freq.data.batches import EvaluationBatch
-from lightning_freq.evaluation.checks import with_attack_warnings
+from lightning_freq.data.external.dataloader import Reader, survey
 from lightning_freq.evaluation.conditions import evaluation_conditions
 from lightning_freq.evaluation.config import AttackConfig, EvalConfig
-from lightning_freq.evaluation.evaluator import Evaluator
 from lightning_freq.evaluation.measure import measure
+from lightning_freq.models.classifier import Classifier
+from lightning_freq.models.normalisation import NONE
 from lightning_freq.spectral import FULL
-from lightning_freq.store.records import RecordInfo, Records
+from lightning_freq.store.records import RecordInfo
 from tests.attacks.test_guards import Apply
 from tests.attacks.test_methods import linear
 from tests.attacks.test_thorough import mid_grey
@@ -19,13 +21,10 @@ from tests.attacks.test_thorough import mid_grey
 
 def measured(model, images, labels, batch_size=1000, **attack):
     settings = EvalConfig(gradient_limit=0), AttackConfig(**attack)
-    evaluator = Evaluator(model, evaluation_conditions(FULL, (8, 8), *settings, 0), 0.5)
-    batches = [
-        EvaluationBatch(images[rows], labels[rows], [f"{row:03}" for row in rows], rows, ())
-        for rows in map(torch.Tensor.tolist, torch.arange(len(images)).split(batch_size))
-    ]
-    parts = (part for part, _ in measure(evaluator, batches, RecordInfo()))
-    return with_attack_warnings(Records.join(parts))
+    conditions = evaluation_conditions(FULL, (8, 8), *settings, 0)
+    source = survey(Reader(DataLoader(TensorDataset(images, labels), batch_size)), 0)
+    source = replace(source, order=range(len(labels)))
+    return measure(Classifier.wrap(model, NONE), source, conditions, RecordInfo()).records
 
 
 def test_records_name_the_stage_and_the_cost_whatever_the_batch_size():

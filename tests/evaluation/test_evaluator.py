@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from lightning_freq import FPGD, FPGDL, Band, BandFilter, InputError, ResultWarning
-from lightning_freq.data.batches import EvaluationBatch
+from lightning_freq.data.batch_source import EvaluationBatch
 from lightning_freq.evaluation.conditions import (
     Condition,
     evaluation_conditions,

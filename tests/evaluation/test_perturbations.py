@@ -1,4 +1,4 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_freq import FPGD, Band, InputError, load_config
 from lightning_freq.config import Config
-from lightning_freq.data.external.dataloader import LoaderImages, Reader
+from lightning_freq.data.external.dataloader import Reader, survey
 from lightning_freq.evaluation.conditions import (
     Condition,
     evaluation_conditions,
@@ -38,7 +38,7 @@ class Spy(nn.Module):
 
 def loaded(pixels, labels, batch):
     loader = DataLoader(TensorDataset(pixels, labels), batch)
-    return LoaderImages(Reader(loader), len(labels), range(len(labels)))
+    return replace(survey(Reader(loader), 0), order=range(len(labels)))
 
 
 def measured(model, *given, pixels=PIXELS, labels=LABELS, batch=64, shares=1, band=FULL, seed=0):

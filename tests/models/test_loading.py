@@ -11,7 +11,7 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from lightning_freq import FPGD, InputError, load_classifier
-from lightning_freq.commands.eval_model import crop_for
+from lightning_freq.commands.inputs import crop_for
 from lightning_freq.models.classifier import Classifier
 from lightning_freq.models.config import ModelConfig
 from lightning_freq.models.load import classifier_to_train, from_checkpoint

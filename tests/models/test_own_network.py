@@ -17,7 +17,7 @@ from lightning_freq import (
     load_config,
     train,
 )
-from lightning_freq.commands.eval_model import prepare_model
+from lightning_freq.commands.inputs import prepare_model
 from lightning_freq.models.classifier import Classifier, ModelSpec
 from lightning_freq.models.config import ModelConfig
 from lightning_freq.models.load import classifier_to_train, fingerprint, from_checkpoint
@@ -55,7 +55,7 @@ def test_a_users_network_is_trained_and_only_runs_again_when_named(stripes):
     named = "model.name=moved/net.py:Net"
     with warnings.catch_warnings():
         warnings.simplefilter("error", ResultWarning)
-        found, *_ = prepare_model(load_config("model.checkpoint=run", named), torch.device("cpu"))
+        found = prepare_model(load_config("model.checkpoint=run", named), torch.device("cpu"))
     network = own_network(num_classes=3, width=6)
     network.load_state_dict(tiny.weights("run"))
     torch.testing.assert_close(found(images()), network((images() - found.mean) / found.std))

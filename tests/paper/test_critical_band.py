@@ -8,7 +8,7 @@ from scipy import stats
 from torch import nn
 
 from lightning_freq import Band
-from lightning_freq.data.batches import EvaluationBatch
+from lightning_freq.data.batch_source import EvaluationBatch
 from lightning_freq.evaluation.conditions import Condition
 from lightning_freq.evaluation.evaluator import Evaluator
 from lightning_freq.evaluation.perturbations import parse

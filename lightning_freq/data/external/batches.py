@@ -10,7 +10,6 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from lightning_freq.data.batches import to_pixels
 from lightning_freq.errors import InputError, quoted
 
 _IMAGE_KEYS = ("pixels", "pixel_values", "image", "images", "img", "x", "input", "inputs")
@@ -19,7 +18,7 @@ _MOST_CHANNELS_LAST = 4
 
 
 def read_batch(batch: Any) -> tuple[Tensor, Tensor]:
-    """N×C×H×W float32 images and N int64 labels. 8-bit images are divided by 255."""
+    """N×C×H×W images of the type that they have, and N int64 labels."""
     parts = _parts(batch)
     images = _find(parts, 0, _IMAGE_KEYS, lambda part: part.ndim >= 3)
     labels = _find(parts, 1, _LABEL_KEYS, lambda part: part.ndim <= 2)
@@ -29,7 +28,7 @@ def read_batch(batch: Any) -> tuple[Tensor, Tensor]:
             f"cannot tell the images and the labels in a batch that is a {type(batch).__name__}"
             f'{holding}: expected (pixels, labels), or the keys "image" and "label".'
         )
-    pixels, classes = _as_pixels(images), _as_classes(labels)
+    pixels, classes = _channels_first(images), _as_classes(labels)
     if classes.shape != (len(pixels),):
         raise InputError(
             f"got images of shape {tuple(images.shape)} and labels of shape "
@@ -95,7 +94,7 @@ def _find(
     return next(iter(fitting.values())) if len(fitting) == 1 else None
 
 
-def _as_pixels(images: Tensor) -> Tensor:
+def _channels_first(images: Tensor) -> Tensor:
     if images.ndim == 3:
         images = images[:, None]
     if images.ndim != 4:
@@ -103,8 +102,7 @@ def _as_pixels(images: Tensor) -> Tensor:
     first, last = images.shape[1], images.shape[3]
     if first > _MOST_CHANNELS_LAST >= last:
         images = images.permute(0, 3, 1, 2)
-    images = images.contiguous()
-    return to_pixels(images) if images.dtype == torch.uint8 else images.float()
+    return images.contiguous()
 
 
 def _as_classes(labels: Tensor) -> Tensor:

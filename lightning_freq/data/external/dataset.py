@@ -13,8 +13,8 @@ from torchvision.datasets import DatasetFolder
 from lightning_freq.data.classes import match_to_head
 from lightning_freq.data.external.batches import as_tensor, collate_samples
 from lightning_freq.data.external.dataloader import Reader
-from lightning_freq.data.sources.arrays import class_labels, white_level
-from lightning_freq.errors import InputError, warn
+from lightning_freq.data.sources.arrays import class_labels
+from lightning_freq.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -40,9 +40,7 @@ def reader_of(data: Any, batch_size: int, workers: int) -> Reader:
     if isinstance(data, Tensor | np.ndarray):
         raise InputError("the data is one array: expected (images, labels).")
     if _is_pair_of_arrays(data):
-        arrays = _arrays(*data)
-        white = _white(arrays.images)
-        return Reader(batched(arrays), finish=lambda images: images / white)
+        return Reader(batched(_arrays(*data)))
     if isinstance(data, list | tuple):
         return Reader(data if data and _is_batch(data[0]) else batched(data))
     if isinstance(data, Dataset) or (hasattr(data, "__getitem__") and hasattr(data, "features")):
@@ -78,10 +76,9 @@ def head_outputs(dataset: Any, head: Sequence[str] | None) -> list[int] | None:
         with suppress(InputError):
             return match_to_head(classes, head, len(head))
     if len(classes) != len(head):
-        warn(
-            f"The data set's {len(classes):,} classes could not be matched by name to the model's "
-            f"{len(head):,} outputs, so each label is taken as the number of an output. If it is "
-            "not, give the data set a target_transform."
+        raise InputError(
+            f"the data set's {len(classes):,} classes cannot be matched by name to the model's "
+            f"{len(head):,} outputs. Give the data set a target_transform that returns the output."
         )
     return None
 
@@ -123,10 +120,3 @@ def _array(values: Any, name: str) -> np.ndarray:
         return np.asarray(values)
     except ValueError as error:
         raise InputError(f"the {name} differ in shape: expected one array.") from error
-
-
-def _white(images: np.ndarray) -> int:
-    """What is left to divide by. Values that fit no scale may be normalised, and are kept."""
-    with suppress(InputError):
-        return 1 if images.dtype == np.uint8 else white_level(images, "the images")
-    return 1

@@ -86,7 +86,8 @@ class FolderSource:
         self._left_out[prefix] = left_out
         doubt = (
             f" Files left out of {folder}, for want of an image's extension: {left_out.unknown:,}, "
-            f"such as {quoted(left_out.examples)}. Rename any that are images to end in .jpg or .png."
+            f"such as {quoted(left_out.examples)}. Rename any that are images to end in .jpg "
+            "or .png."
         ) * bool(left_out.unknown)
         if not len(paths):
             raise InputError(f"{folder} holds no images.{doubt}")

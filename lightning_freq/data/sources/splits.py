@@ -203,8 +203,8 @@ def _doubt_classes(root: Path, alike: dict[str, set[str]]) -> None:
         )
     elif len(alike) <= max(3, len(shared)):
         raise InputError(
-            f"{root}: {quoted(alike)} each hold the folders {quoted(shared)}, so they may be splits "
-            f"or classes. {NAME_THEM}. {OR_CLASSES}"
+            f"{root}: {quoted(alike)} each hold the folders {quoted(shared)}, so they may be "
+            f"splits or classes. {NAME_THEM}. {OR_CLASSES}"
         )
 
 

@@ -10,16 +10,13 @@ from torch import Tensor, nn
 
 from lightning_freq.errors import InputError
 from lightning_freq.models.classifier import (
+    RECIPE_SIZE,
     Classifier,
     ModelSpec,
-    check_runs_at,
     first_line,
-    looks_grey,
+    fit_at_size,
 )
-from lightning_freq.spectral import IMAGENET_MEAN
-
-IMAGENET_STD = (0.229, 0.224, 0.225)
-RECIPE_SIZE, RECIPE_RESIZE = 224, 232
+from lightning_freq.models.normalisation import IMAGENET, NONE
 
 
 @dataclass(frozen=True)
@@ -56,18 +53,11 @@ class Loader(ABC):
     def describe(self, backbone: nn.Module, size: int | None) -> ModelSpec:
         """By default: the recipe's preprocessing, and what trying the backbone shows."""
         size = size or RECIPE_SIZE
-        crop_pct = RECIPE_SIZE / RECIPE_RESIZE
-        colour = ModelSpec(
-            self.name, 0, None, size, IMAGENET_MEAN, IMAGENET_STD, crop_pct, "bilinear"
-        )
-        errors = []
+        plain = Classifier.wrap(backbone, NONE, name=self.name, size=size)
         # Colour first, since a network may turn it to grey for itself.
-        for spec in (colour, as_grey(colour)):
-            try:
-                return replace(spec, outputs=check_runs_at(Classifier(backbone, spec), size))
-            except InputError as error:
-                errors.append(error)
-        raise errors[1] if looks_grey(backbone) else errors[0]
+        channels = fit_at_size(plain)
+        spec = plain.spec.with_input(IMAGENET)
+        return as_grey(spec) if channels == 1 else spec
 
     def digest(self) -> str | None:
         """A digest of the user's files that the name stands for. It runs none of them."""

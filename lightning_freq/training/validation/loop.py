@@ -1,6 +1,6 @@
-"""The loader that a Trainer validates on, and the hooks that its batches go through."""
+"""A Trainer's validation loop: its loader, its batch hooks, and what cannot be followed."""
 
-import copy
+import inspect
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,17 +8,56 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import StochasticWeightAveraging
+from lightning.pytorch.strategies import (
+    DeepSpeedStrategy,
+    FSDPStrategy,
+    ModelParallelStrategy,
+    XLAStrategy,
+)
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import CombinedLoader
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from lightning_freq.attacks.forward import evaluating
-from lightning_freq.data.external.batches import read_batch
-from lightning_freq.data.external.dataloader import Reader, one_pass
-from lightning_freq.errors import InputError
-from lightning_freq.spectral import FULL, BandFilter
+from lightning_freq.errors import InputError, warn
 
 _BATCH_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+_UNSUPPORTED = (DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy, XLAStrategy)
+
+
+def check_trainer(trainer: Trainer, module: LightningModule, stage: str, own_loader: bool) -> None:
+    if isinstance(trainer.strategy, _UNSUPPORTED):
+        raise InputError(
+            f"BandEvaluation cannot run under {type(trainer.strategy).__name__}: each process "
+            "attacks its own images for its own number of steps, and needs the whole model. "
+            "Use DDP, or measure a saved checkpoint with analyze()."
+        )
+    step = "test_step" if stage == "test" else "validation_step"
+    if not own_loader and "dataloader_iter" in inspect.signature(getattr(module, step)).parameters:
+        raise InputError(
+            f"{step} takes a dataloader_iter, so BandEvaluation cannot know its batches. "
+            "Pass a loader, as in BandEvaluation(loader)."
+        )
+    allows_empty = any(
+        getattr(owner, "allow_zero_length_dataloader_with_multiple_devices", False)
+        for owner in (module, getattr(trainer, "datamodule", None))
+    )
+    if allows_empty and stage != "fit" and trainer.world_size > 1:
+        raise InputError(
+            "with allow_zero_length_dataloader_with_multiple_devices, a process without batches "
+            f"skips trainer.{stage}(), and BandEvaluation would wait for it. Use one device."
+        )
+    callbacks = getattr(trainer, "callbacks", ())
+    if (
+        stage == "fit"
+        and any(isinstance(callback, StochasticWeightAveraging) for callback in callbacks)
+        and not StochasticWeightAveraging.pl_module_contains_batch_norm(module)
+    ):
+        warn(
+            "StochasticWeightAveraging puts its average into the model after the last "
+            "validation, so that is not what BandEvaluation has measured. Call "
+            "trainer.validate() after fit to measure it."
+        )
 
 
 def has_loop(trainer: Trainer) -> bool:
@@ -26,14 +65,13 @@ def has_loop(trainer: Trainer) -> bool:
 
 
 @contextmanager
-def as_in_validation(trainer: Trainer, module: LightningModule) -> Iterator[None]:
-    """Hooks ask `trainer.training` or `module.training` before they augment."""
+def as_in_validation(trainer: Trainer) -> Iterator[None]:
+    """Hooks ask `trainer.training` before they augment."""
     stage = trainer.state.stage
     if trainer.training:
         trainer.validating = True
     try:
-        with evaluating(module):
-            yield
+        yield
     finally:
         trainer.state.stage = stage
 
@@ -66,56 +104,20 @@ def defined_loader(trainer: Trainer, module: LightningModule, index: int | None)
     return _pick(owner.val_dataloader(), index)
 
 
-def reader_for(
-    trainer: Trainer,
-    loader: Any,
-    max_batches: int | None,
-    index: int,
-    filter_for: Callable[[int], BandFilter],
-    *,
-    given: bool,
-) -> Reader:
-    """The loader with the batch hooks that the user wrote, where they belong to it.
-
-    `filter_for` gives the training band's filter for a number of channels.
-    """
+def batch_hooks(trainer: Trainer, index: int) -> Callable[[Any], Any] | None:
+    """What a batch goes through between the loader and the step, if the user wrote any of it."""
     module = trainer.lightning_module
     hooks = [getattr(_owner(trainer, module, name), name) for name in _BATCH_HOOKS]
     packages = {getattr(hook, "__module__", "").partition(".")[0] for hook in hooks}
-    plain = Reader(loader, None, max_batches)
-    if packages <= {"lightning", "lightning_freq"} or isinstance(loader, Iterator):
-        return plain
+    if packages <= {"lightning", "lightning_freq"}:
+        return None
 
     @torch.no_grad()
     def prepare(batch: Any) -> Any:
         batch = hooks[0](trainer.precision_plugin.convert_input(batch), index)
         return trainer.strategy.batch_to_device(batch, dataloader_idx=index)
 
-    batch = next(one_pass(loader), None)
-    if batch is not None and not _hooks_apply(batch, prepare, filter_for, given):
-        return plain
-    return Reader(loader, prepare, max_batches)
-
-
-def _hooks_apply(
-    batch: Any, prepare: Callable[[Any], Any], filter_for: Callable[[int], BandFilter], given: bool
-) -> bool:
-    try:
-        prepared = prepare(copy.deepcopy(batch))
-    except Exception:
-        # A loader that the callback was given need not have the form of the trainer's own.
-        if given:
-            return False
-        raise
-    try:
-        before, after = (read_batch(one)[0].cpu() for one in (batch, prepared))
-    except InputError:
-        return True
-    band_filter = filter_for(before.shape[1])
-    if band_filter.band == FULL or before.shape != after.shape or torch.equal(before, after):
-        return True
-    # Hooks that only apply the training band are left out, or other bands would stack on it.
-    return not torch.allclose(band_filter(before), after, atol=1e-4)
+    return prepare
 
 
 def _owner(trainer: Trainer, module: LightningModule, hook: str) -> Any:
