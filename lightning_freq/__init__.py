@@ -11,11 +11,14 @@ if TYPE_CHECKING:
     from lightning_freq.config import load_config
     from lightning_freq.data.datamodule import BandDataModule
     from lightning_freq.errors import InputError, ResultWarning
+    from lightning_freq.evaluation.perturbations import Perturbation, Perturbed
     from lightning_freq.models.load import load_classifier
-    from lightning_freq.results.result import load_run
+    from lightning_freq.results.result import Result, load_run
     from lightning_freq.spectral import Band, BandFilter
     from lightning_freq.training.callback import BandEvaluation
     from lightning_freq.training.module import BandModule
+
+__version__ = "0.2.0"
 
 # Each name is imported on first use, since Lightning, timm and wandb take seconds to load.
 _MODULES = {
@@ -31,6 +34,9 @@ _MODULES = {
     "BandEvaluation": "training.callback",
     "BandModule": "training.module",
     "InputError": "errors",
+    "Perturbation": "evaluation.perturbations",
+    "Perturbed": "evaluation.perturbations",
+    "Result": "results.result",
     "ResultWarning": "errors",
     "analyze": "commands.analyze",
     "evaluate": "commands.evaluate",
@@ -50,6 +56,9 @@ __all__ = [
     "BandFilter",
     "BandModule",
     "InputError",
+    "Perturbation",
+    "Perturbed",
+    "Result",
     "ResultWarning",
     "StrictPGD",
     "ThoroughAttack",

@@ -148,9 +148,15 @@ def test_an_image_folder_with_some_of_the_classes_is_matched_by_name(trained, st
     assert (set(found.labels), found.results["top1"][0]) == ({1, 2}, 1)
 
 
-def test_it_doubts_a_missing_normalisation_and_a_model_at_chance():
-    with pytest.warns(ResultWarning, match="timm's models are usually trained on normalised"):
-        analyze(timm.create_model("test_resnet"), (PIXELS, LABELS), "full", gradient_limit=0)
+def test_a_timm_module_can_take_the_normalisation_of_its_published_weights():
+    model = timm.create_model("test_vit", img_size=(14, 18), patch_size=2, num_classes=4).eval()
+    with pytest.raises(InputError, match='normalisation="published"'):
+        analyze(model, (LEVELS, LABELS), "full")
+    found = analyze(model, (LEVELS, LABELS), "full", normalisation="published", gradient_limit=0)
+    torch.testing.assert_close(confidence(found), model(2 * PIXELS - 1).softmax(1).amax(1))
+
+
+def test_it_warns_of_a_model_at_chance():
     with pytest.warns(ResultWarning, match="at chance"):
         analyze(MODEL, (PIXELS, (LABELS + 1) % 4), "full", mean=MEAN, std=STD)
     with warnings.catch_warnings(action="error", category=ResultWarning):
@@ -161,15 +167,15 @@ def test_it_doubts_a_missing_normalisation_and_a_model_at_chance():
     ("changes", "message"),
     [
         ({"model": "resnet18"}, "expected an nn.Module"),
-        ({"model": nn.Linear(5, 2)}, r"on pixels of shape \(2, 3, 14, 18\) it fails"),
+        ({"model": nn.Linear(5, 2)}, r"cannot take pixels of shape \(2, 3, 14, 18\)"),
         ({"data": PIXELS}, r"expected \(images, labels\)"),
         ({"data": (PIXELS, LABELS[:5])}, "one label for each of 12"),
         ({"data": (PIXELS[:0], LABELS[:0])}, "expected numbers as"),
-        ({"data": (NORMALISED, LABELS)}, "look normalised"),
+        ({"data": (NORMALISED, LABELS)}, "whether they are normalised already"),
         ({"data": [(PIXELS[0], 0), (PIXELS[1, :, :9], 1), (PIXELS[2], 1)]}, "crops them to one"),
         ({"data": {"x": PIXELS}}, "the data is a dict"),
         ({"data": []}, "no images"),
-        ({"data": "nowhere"}, "not a folder"),
+        ({"data": "nowhere", "normalisation": "none"}, "not a folder"),
         ({"mean": MEAN}, "give both"),
         ({"mean": (124, 116, 104), "std": STD}, "Divide them by 255"),
         ({"mean": (0.5, 0.5), "std": 1}, "have 3 channels"),
@@ -178,6 +184,8 @@ def test_it_doubts_a_missing_normalisation_and_a_model_at_chance():
         ({"limt": 3}, 'Did you mean "limit"'),
         ({"eps": 0.1}, "belongs to the attack"),
         ({"attack": {"step": 3}}, 'Did you mean "steps"'),
+        ({"inputs": "normalized"}, 'Did you mean "normalised"'),
+        ({"data": (LEVELS.to(torch.uint16), LABELS)}, "which value is white"),
         ({"classes": ["a", "b"]}, "2 names"),
     ],
 )
@@ -234,8 +242,9 @@ def test_one_process_of_a_group_can_call_it_alone():
         torch.distributed.init_process_group(
             "gloo", f"tcp://127.0.0.1:{port}", world_size=2, rank=rank
         )
+        wrapped = nn.parallel.DistributedDataParallel(nn.Sequential(MODEL, nn.BatchNorm1d(4)))
         if rank == 0:
-            found = analyze(MODEL, (PIXELS, LABELS), "full", mean=MEAN, std=STD)
+            found = analyze(wrapped, (PIXELS, LABELS), "full", mean=MEAN, std=STD)
             assert found.results["correct"].item() == 12
 
     torch.multiprocessing.start_processes(member, (tiny.free_port(),), 2, start_method="fork")

@@ -71,6 +71,9 @@ def test_an_interrupted_evaluation_continues_where_it_stopped(trained):
 def test_any_module_can_be_evaluated_and_wrong_labels_get_the_at_chance_warning(stripes, trained):
     module = nn.Sequential(load_classifier(trained))
     settings = (f"data.path={stripes}", "data.size=32", "band=lp10", "data.class_map=map.txt")
+    with pytest.raises(InputError, match=r"model\.normalisation=none"):
+        evaluate(load_config(*settings), module)
+    settings += ("model.normalisation=none",)
     Path("map.txt").write_text("across 0\ndown 1\nslanted 2\n")
     assert evaluate(load_config(*settings), module)["top1"].item() > 0.7
     Path("map.txt").write_text("across 1\ndown 2\nslanted 0\n")
@@ -90,7 +93,9 @@ def test_other_pixels_or_another_module_never_get_an_earlier_runs_results(stripe
     with pytest.raises(InputError, match="same names as before, and other content"):
         evaluate(replace(snow, out="run"), model)
     Path("map.txt").write_text("across 0\ndown 1\nslanted 2\n")
-    mapped = replace(fog, data=replace(fog.data, class_map="map.txt"))
+    mapped = load_config(
+        "data.path=fog/5", "data.size=32", "data.class_map=map.txt", "model.normalisation=none"
+    )
     wide, narrow = (evaluate(mapped, nn.Sequential(BandFilter(b), model)) for b in ("lp10", "lp1"))
     assert wide["top1"].item() > narrow["top1"].item()
 

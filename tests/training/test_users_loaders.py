@@ -20,7 +20,7 @@ from torch.utils.data import (
     default_collate,
 )
 
-from lightning_freq import BandDataModule, BandFilter, BandModule, InputError, ResultWarning
+from lightning_freq import BandDataModule, BandFilter, BandModule, InputError
 from tests.training.projects import (
     DATA,
     IMAGES,
@@ -107,8 +107,8 @@ LOADERS = {
 @pytest.mark.parametrize("kind", LOADERS)
 def test_it_measures_the_images_that_validation_sees(kind):
     module, bands = Project(), callback()
-    with warnings.catch_warnings(action="error", category=ResultWarning):
-        trainer(bands).fit(module, loader(), LOADERS[kind]())
+    trainer(bands).fit(module, loader(), LOADERS[kind]())
+    assert all("at chance" in text for text in bands.records.info.warnings)
     assert_measured(bands, module.seen)
 
 
@@ -182,8 +182,11 @@ def test_bands_do_not_stack_on_a_training_filter():
     trainer(bands := callback(band="lp3", bands=["full"])).validate(Filtering(), loader())
     assert_measured(bands, answers(Project()))
     filtered = loader(TensorDataset(BandFilter("lp3")(IMAGES), LABELS))
-    with pytest.warns(ResultWarning, match="filtered to lp3 already"):
+    with pytest.raises(InputError, match=r'(?s)filtered to lp3 already.*inputs="pixels"'):
         trainer(callback(band="lp3")).validate(Project(), filtered, verbose=False)
+    module, bands = Project(), callback(band="lp3", bands=["full"], inputs="pixels")
+    trainer(bands).validate(module, filtered, verbose=False)
+    assert_measured(bands, module.seen)
 
 
 def test_a_users_module_is_measured_on_a_band_data_module(stripes):
@@ -197,13 +200,35 @@ def test_a_users_module_is_measured_on_a_band_data_module(stripes):
 
 def test_normalised_images_are_refused_until_mean_and_std_are_given():
     module, images = Project(), loader(TensorDataset(normalised(IMAGES), LABELS))
-    with pytest.raises(InputError, match=r"look normalised.*`mean` and `std`"):
+    with pytest.raises(InputError, match=r"(?s)look normalised.*mean=…, std=…"):
         trainer(callback()).fit(module, images, images)
     trainer(bands := callback(mean=MEAN, std=STD, bands=["hp3"])).fit(module, images, images)
     assert_measured(bands, module.seen)
     high = module(BandFilter("hp3")(normalised(IMAGES))).softmax(1).amax(1)
     rows = bands.records.frame().query("band == 'hp3'")
     assert sorted(rows["confidence"]) == pytest.approx(sorted(high.tolist()), abs=1e-5)
+
+
+def test_what_forward_is_given_settles_bright_images_that_come_normalised():
+    bright = 0.6 + IMAGES / 3
+    for images, in_step in ((2 * bright - 1, lambda x: x), (bright, lambda x: 2 * x - 1)):
+        module, bands = Project(), callback(mean=0.5, std=0.5)
+        module.answer = lambda batch, m=module, f=in_step: (m(f(batch[0])), batch[1])
+        trainer(bands).validate(module, loader(TensorDataset(images, LABELS)), verbose=False)
+        assert_measured(bands, module.seen)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float32])
+@pytest.mark.parametrize("divides_in", ["step", "forward"])
+def test_levels_up_to_255_reach_forward_as_the_step_gives_them(dtype, divides_in):
+    module, bands = Project(), callback()
+    if divides_in == "step":
+        module.answer = lambda batch: (module(batch[0] / 255), batch[1])
+    else:
+        module.forward = lambda levels: module.net(levels / 255)
+    images = loader(TensorDataset((IMAGES * 255).round().to(dtype), LABELS))
+    trainer(bands).fit(module, images, images)
+    assert_measured(bands, module.seen)
 
 
 def test_among_several_loaders_the_user_chooses():
@@ -221,13 +246,13 @@ class Noisy(TensorDataset):
 
 
 @pytest.mark.parametrize(
-    ("make", "doubt"),
+    "make",
     [
-        (lambda _: loader(Noisy(IMAGES)), "preprocessing is random"),
-        (lambda g: loader(sampler=WeightedRandomSampler([1] * 32, 9, generator=g)), "other images"),
+        lambda _: loader(Noisy(IMAGES)),
+        lambda g: loader(sampler=WeightedRandomSampler([1] * 32, 9, generator=g)),
     ],
 )
-def test_a_random_loader_is_named_and_training_stays_the_same(make, doubt):
+def test_with_a_random_loader_training_stays_the_same(make):
     weights, bands = [], callback()
     for callbacks in ([], [bands]):
         random.seed(0)
@@ -237,7 +262,6 @@ def test_a_random_loader_is_named_and_training_stays_the_same(make, doubt):
             trainer(*callbacks, max_epochs=2).fit(module, training, make(generator))
         weights.append(module.state_dict())
     torch.testing.assert_close(*weights, rtol=0, atol=0)
-    assert any(doubt in text for text in bands.records.info.warnings)
 
 
 @pytest.mark.parametrize(
@@ -249,8 +273,8 @@ def test_a_random_loader_is_named_and_training_stays_the_same(make, doubt):
         (loader([{"a": x, "b": x, "c": y} for x, y in DATA]), '"a", "b", "c"'),
         (loader(TensorDataset(IMAGES, torch.rand(32, 4))), "soft, mixed"),
         (loader(TensorDataset(IMAGES, LABELS + 4)), "outputs are 0 to 3"),
-        (loader(TensorDataset(IMAGES * 255, LABELS)), "0–255"),
-        (loader(TensorDataset(IMAGES[..., :9], LABELS)), "forward must map"),
+        (loader(TensorDataset(IMAGES * 255, LABELS)), "nothing records how the input"),
+        (loader(TensorDataset(IMAGES[..., :9], LABELS)), "cannot take pixels of shape"),
     ],
 )
 def test_what_cannot_be_measured_is_refused_before_the_first_step(images, cause):

@@ -1,7 +1,7 @@
 """Under each Trainer option, the callback measures when and what the user's validation does."""
 
 import copy
-import warnings
+import functools
 
 import pandas as pd
 import pytest
@@ -145,13 +145,13 @@ def stepping(step):
         lambda module, x: module.net(x),
         lambda module, x: module.forward(x),
         lambda module, x: torch.cat([module(part) for part in x.split(3)]),
-        lambda module, x: module(x) + 0 * module.twin(1 - x),
+        lambda module, x: 0 * module.twin(1 - x) + module(x),
+        lambda module, x: module(x) + 0 * module(x.flip(3)),
     ],
 )
 def test_a_step_need_not_call_the_module_itself(step):
     module, bands = stepping(step), callback()
-    with warnings.catch_warnings(action="error", category=ResultWarning):
-        trainer(bands).fit(module, loader(), loader())
+    trainer(bands).fit(module, loader(), loader())
     assert_measured(bands, module.seen)
 
 
@@ -160,8 +160,7 @@ def test_a_step_need_not_call_the_module_itself(step):
     [
         (lambda module, x: module(normalised(x)), "preprocesses the images"),
         (lambda module, x: module.net(x.flip(3)), "preprocesses the images"),
-        (lambda module, x: module.twin(x), 'runs "twin.0", which forward does not'),
-        (lambda module, x: module.net[2:](module.net[0](x)), 'another output from .*"net.3"'),
+        (lambda module, x: module.twin(x), "runs another network"),
     ],
 )
 def test_a_step_that_differs_from_forward_is_refused_before_training(step, cause):
@@ -169,8 +168,11 @@ def test_a_step_that_differs_from_forward_is_refused_before_training(step, cause
     with pytest.raises(InputError, match=cause):
         fitting.fit(stepping(step), loader(), loader())
     assert fitting.global_step == 0
-    with pytest.warns(ResultWarning, match=cause):
+    with pytest.raises(InputError, match=cause):
         trainer(callback(loader())).validate(stepping(step), loader(), verbose=False)
+    bands = callback(loader(), normalisation="none")
+    trainer(bands).validate(stepping(step), loader(), verbose=False)
+    assert_measured(bands, answers(Project()))
 
 
 def test_a_step_that_normalises_is_followed_with_mean_and_std():
@@ -181,14 +183,17 @@ def test_a_step_that_normalises_is_followed_with_mean_and_std():
 
 def test_a_loader_of_pixels_is_refused_for_a_forward_that_takes_normalised_images():
     theirs = loader([(normalised(image), label) for image, label in DATA])
-    with pytest.raises(InputError, match="gives forward images that are not pixels"):
+    with pytest.raises(InputError, match="forward is given values from"):
         trainer(callback(loader())).fit(Project(), theirs, theirs)
 
 
-def test_test_time_augmentation_is_named():
-    module = stepping(lambda module, x: module(x) + module(x.flip(3)))
-    with pytest.warns(ResultWarning, match="test-time augmentation"):
-        trainer(callback()).validate(module, loader(), verbose=False)
+def test_a_module_that_caches_a_tensor_in_forward_is_attacked_under_validate():
+    ones = functools.cache(torch.ones)
+    module, bands = Project(), callback(attack={"steps": 1})
+    module.forward = lambda pixels: module.net(pixels * ones(12))
+    trainer(bands).validate(module, loader(), verbose=False)
+    assert_measured(bands, module.seen)
+    assert "val/attack_in" in bands.metrics
 
 
 @pytest.mark.slow

@@ -160,7 +160,8 @@ class ValidationSource:
         elif values.fits_levels:
             kinds = [LEVELS]
         elif self.normalisation and are_floats:
-            kinds = [PIXELS, NORMALISED]
+            # A network that standardises each image for itself fits both.
+            kinds = [NORMALISED, PIXELS] if values.is_well_beyond_pixels else [PIXELS, NORMALISED]
         else:
             kinds = [PIXELS]
         if self.normalisation is not None:
