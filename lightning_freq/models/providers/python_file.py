@@ -10,7 +10,7 @@ from torch import nn
 from lightning_freq.errors import InputError, nearest, quoted
 from lightning_freq.models.classifier import first_line
 from lightning_freq.models.providers.base import Loader, Options
-from lightning_freq.models.source_files import SourceFiles
+from lightning_freq.models.user_code import SourceFiles
 
 _OUTPUT_PARAMETERS = ("num_classes", "n_classes")
 
