@@ -15,7 +15,8 @@ from lightning_freq.data.config import DataConfig
 from lightning_freq.distributed.config import TrainerConfig
 from lightning_freq.errors import InputError, check_range, nearest
 from lightning_freq.evaluation.config import AttackConfig, EvalConfig
-from lightning_freq.models.config import ModelConfig, as_untrusted
+from lightning_freq.models.config import ModelConfig
+from lightning_freq.models.user_code import as_untrusted
 from lightning_freq.parsing import (
     ARGS,
     Setting,
@@ -103,15 +104,14 @@ def build(settings: Sequence[Setting]) -> Config:
     values = {one.key: _checked_value(one, norm) for one in settings if _is_set(one)}
     arguments = {key: values.pop(key) for key in list(values) if key.startswith(ARGS)}
     config = _assemble(values)
-    name = config.model.name
-    origins = [origin for key, _, origin in settings if key == "model.name"]
-    if name is not None and _is_a_runs_file(origins[-1]):
-        name = as_untrusted(name)
+    for key, origin in {key: origin for key, _, origin in settings}.items():
+        if key in values and _is_a_runs_file(origin):
+            config = with_values(config, {key: as_untrusted(key, values[key])})
     # A preset holds defaults, and not the user's choices.
     given = [key for key, _, origin in settings if Path(origin).parent != shipped("conf")]
     return replace(
         config,
-        model=replace(config.model, name=name, args=_nested(arguments)),
+        model=replace(config.model, args=_nested(arguments)),
         data=replace(config.data, given=_keys_in("data.", given)),
         attack=replace(config.attack, given=_keys_in("attack.", given)),
     )

@@ -54,6 +54,10 @@ def quoted(names: Collection[object], shown: int = 5) -> str:
     return first if len(names) <= shown else f"{first} and {len(names) - shown:,} more"
 
 
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
 def check_choice(key: str, value: str, valid: Collection[str]) -> None:
     if value not in valid:
         raise InputError(f'{key} "{value}": expected {", ".join(valid)}.{nearest(value, valid)}')

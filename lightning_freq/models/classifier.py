@@ -3,13 +3,14 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
+from pathlib import Path
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from lightning_freq.attacks.forward import evaluating
-from lightning_freq.errors import InputError
+from lightning_freq.errors import InputError, first_line
 from lightning_freq.models.normalisation import Normalisation
 from lightning_freq.spectral import IMAGENET_MEAN
 
@@ -73,6 +74,10 @@ class Classifier(nn.Module):
 
     mean: Tensor
     std: Tensor
+    source: Path | None = None
+    """The checkpoint or weight file that it was loaded from. No checkpoint stores this."""
+    trained_on_imagenet: bool = False
+    """Whether it holds published weights that have seen ImageNet's training images."""
 
     def __init__(
         self, backbone: nn.Module, spec: ModelSpec, device: torch.device | None = None
@@ -102,6 +107,12 @@ class Classifier(nn.Module):
         name, mean, std = type(module).__name__, normalisation.mean, normalisation.std
         spec = ModelSpec(name, 0, None, RECIPE_SIZE, mean, std, RECIPE_CROP_PCT, "bilinear")
         return cls(module, replace(spec, **known), device)
+
+    def rebuilt(self, backbone: nn.Module, spec: ModelSpec) -> Self:
+        """A classifier for a copy of the backbone, which still knows where the weights are from."""
+        other = type(self)(backbone, spec)
+        other.source, other.trained_on_imagenet = self.source, self.trained_on_imagenet
+        return other
 
     def to_channels_last(self) -> Self:
         """Make convolutions faster. It changes the backbone, and breaks one that uses `view`."""
@@ -219,7 +230,3 @@ def _logits(output: Any, inputs: Tensor) -> Tensor:
     if logits.ndim == 1 and len(inputs) == 1:
         return logits[None]
     return logits.flatten(1) if logits.shape[2:] == (1, 1) else logits
-
-
-def first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -1,5 +1,3 @@
-import re
-import shlex
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -69,26 +67,3 @@ class ModelConfig:
         if self.mean or self.std:
             raise InputError("model.mean and model.std go together: give both, or neither.")
         return None
-
-
-class UntrustedModelName(str):
-    """The name of some code, as a checkpoint or a run's files give it. No loader takes it."""
-
-
-def is_code(name: str) -> bool:
-    """Whether loading this model runs what is in a file."""
-    return bool(re.fullmatch(r"(?s).+\.py:.*|exported:.*", name))
-
-
-def as_untrusted(name: str) -> str:
-    return UntrustedModelName(name) if is_code(name) else name
-
-
-def check_named_by_user(name: str | None) -> None:
-    if isinstance(name, UntrustedModelName):
-        setting = shlex.quote(f"model.name={name}")
-        raise InputError(
-            f"this run's model is the code {name!r}, and code is not run on the word of a "
-            f"checkpoint or a run's files. If you trust it, add {setting} to the command, with "
-            "the path to your copy. In Python, pass that name in the call."
-        )

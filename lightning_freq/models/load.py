@@ -17,11 +17,12 @@ from lightning_freq.models.classifier import (
     ModelSpec,
     check_runs_at,
 )
-from lightning_freq.models.config import ModelConfig, as_untrusted, is_code
+from lightning_freq.models.config import ModelConfig
 from lightning_freq.models.normalisation import IMAGENET, ask_for_normalisation, per_channel
 from lightning_freq.models.providers.base import Loader, Options, as_grey
 from lightning_freq.models.providers.registry import loader_for
 from lightning_freq.models.providers.timm import Timm, is_timm_name
+from lightning_freq.models.user_code import as_untrusted, is_code
 from lightning_freq.models.weight_files import read_weight_file
 from lightning_freq.models.weights import choose_weights, fill, fitted, tensors_of, unwrapped
 from lightning_freq.store.checkpoints import VERSION_KEY, Checkpoint
@@ -73,7 +74,9 @@ def load_configured(
         if isinstance(content, dict) and VERSION_KEY in content:
             if Path(path).expanduser().is_dir():
                 _mention_unfinished(content, file)
-            return _from_own(content, replace(config, name=name), size, str(file)).eval()
+            classifier = _from_own(content, replace(config, name=name), size, str(file))
+            classifier.source = file.resolve()
+            return classifier.eval()
     if name is None:
         raise InputError(
             f"{file} holds only weights. Name their architecture as model.name: a timm name, "
@@ -98,7 +101,16 @@ def load_configured(
     if normalisation is None:
         raise ask_for_normalisation(spec.name, published)
     spec = spec.with_input(normalisation, config.fill)
-    return loader.classifier(backbone, spec).eval()
+    classifier = loader.classifier(backbone, spec)
+    classifier.source = file and file.resolve()
+    classifier.trained_on_imagenet = file is None and _are_imagenets(spec.classes or ())
+    return classifier.eval()
+
+
+def _are_imagenets(classes: Sequence[str]) -> bool:
+    """Whether these are the classes of ImageNet-1k, or of a larger ImageNet that contains it."""
+    first_class = {"n01440764", "tench", "tench, Tinca tinca"}
+    return len(classes) >= 1000 and not first_class.isdisjoint(classes)
 
 
 def from_checkpoint(checkpoint: Checkpoint, source: str | nn.Module | None = None) -> Classifier:
@@ -165,7 +177,9 @@ def _loader_of(checkpoint: Checkpoint, stored: ModelSpec, named: str | None, fil
     """The user's word counts for code, and for a network that only its own script can build."""
     if is_code(stored.name):
         typed = checkpoint.get("config", {}).get("model", {}).get("name") or ""
-        return loader_for(named or as_untrusted(typed if is_code(typed) else stored.name))
+        return loader_for(
+            named or as_untrusted("model.name", typed if is_code(typed) else stored.name)
+        )
     if named is not None and is_code(named):
         return loader_for(named)
     loader = loader_for(stored.name)
@@ -205,7 +219,7 @@ def classifier_to_train(
 ) -> Classifier:
     """New weights are drawn from torch's global generator, so seed that first."""
     start = load_configured(config, size) if config.checkpoint else None
-    loader = loader_for(config.name or as_untrusted(start.spec.name if start else ""))
+    loader = loader_for(config.name or as_untrusted("model.name", start.spec.name if start else ""))
     if not loader.trainable:
         raise InputError(
             f'model "{loader.name}" is fixed in eval mode, so it cannot be trained. Give its code '

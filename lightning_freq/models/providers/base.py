@@ -8,12 +8,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_freq.errors import InputError
+from lightning_freq.errors import InputError, first_line
 from lightning_freq.models.classifier import (
     RECIPE_SIZE,
     Classifier,
     ModelSpec,
-    first_line,
     fit_at_size,
 )
 from lightning_freq.models.normalisation import IMAGENET, NONE

@@ -1,6 +1,5 @@
 """Every source of models. The first that takes a name loads it."""
 
-from lightning_freq.models.config import check_named_by_user
 from lightning_freq.models.providers.base import Loader
 from lightning_freq.models.providers.exported import Exported
 from lightning_freq.models.providers.python_file import UserCode
@@ -8,6 +7,7 @@ from lightning_freq.models.providers.sprintnet import SprintNets
 from lightning_freq.models.providers.timm import Timm
 from lightning_freq.models.providers.torchvision import Torchvision
 from lightning_freq.models.providers.transformers import Transformers
+from lightning_freq.models.user_code import check_named_by_user
 
 LOADERS: tuple[type[Loader], ...] = (
     Exported,
