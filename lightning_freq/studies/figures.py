@@ -6,12 +6,13 @@ A run that has several seeds is a `reporting.seeds.Seeds`. Its tables, and `pair
 
 from collections.abc import Callable, Iterator
 
-from lightning_freq.paper import attacks, critical_band, retraining, robustness, sweep
+from lightning_freq.paper import attacks, retraining, robustness, sweep
 from lightning_freq.report.page import Figure
 from lightning_freq.report.report import overview
 from lightning_freq.report.sections.shortcuts import shortcut_figures
 from lightning_freq.results.result import Result
 from lightning_freq.results.seeds import seed_by_seed
+from lightning_freq.studies import critical_band
 
 Groups = dict[str, list[Result]]
 """The runs of each group, which are named after their items."""

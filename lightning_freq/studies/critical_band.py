@@ -8,13 +8,13 @@ import numpy as np
 import pandas as pd
 
 from lightning_freq.errors import InputError
-from lightning_freq.paper.channel import Channel, Trials, fit_channel, gaussian
 from lightning_freq.report import charts
 from lightning_freq.report.page import Figure
 from lightning_freq.results.aggregate import accuracy_by
 from lightning_freq.results.result import Result
 from lightning_freq.results.statistics import Estimate
 from lightning_freq.spectral import Band
+from lightning_freq.studies.channel import Channel, Trials, fit_channel, gaussian
 
 HUMAN_CENTRE, HUMAN_WIDTH = 40.0, 1.0
 """In cycles per image and in octaves (Subramanian, Sizikova, Majaj and Pelli, NeurIPS 2023)."""

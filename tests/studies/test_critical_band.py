@@ -12,11 +12,11 @@ from lightning_freq.data.batch_source import EvaluationBatch
 from lightning_freq.evaluation.conditions import Condition
 from lightning_freq.evaluation.evaluator import Evaluator
 from lightning_freq.evaluation.perturbations import parse
-from lightning_freq.paper import critical_band
-from lightning_freq.paper.channel import Trials, fit_channel, sensitivities
 from lightning_freq.report.page import to_png
 from lightning_freq.results.result import Result
 from lightning_freq.store.records import RecordInfo, Records, concatenated
+from lightning_freq.studies import critical_band
+from lightning_freq.studies.channel import Trials, fit_channel, sensitivities
 from lightning_freq.studies.summary import study_page
 from tests import tiny
 
