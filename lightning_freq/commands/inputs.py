@@ -134,7 +134,7 @@ def _frozen(model: Classifier, config: Config, device: torch.device) -> Classifi
         size=config.data.size or spec.size,
         classes=spec.classes and tuple(as_wordnet_ids(spec.classes)),
     )
-    classifier = Classifier(copy_of(model.backbone), spec).to(device)
+    classifier = model.rebuilt(copy_of(model.backbone), spec).to(device)
     fit_at_size(classifier)
     return frozen_copy(classifier)
 
