@@ -71,6 +71,25 @@ class RecordInfo:
     skipped: Sequence[str] = ()
     """The ids of damaged images, which have no records."""
     warnings: Sequence[str] = ()
+    pixels: Mapping[str, str] = field(default_factory=dict)
+    """How files became pixels: `resizing`, `bit depth` and `alpha`, as far as each is known."""
+    training_images_left_out: int = 0
+    """How many of the data's images have no records because the model was trained on them."""
+    training_images_kept: int = 0
+    """How many such images were measured all the same, under `eval.training_images=keep`."""
+    chose_checkpoint: int = 0
+    """How many of the data's images are ones by which these weights were chosen as `best.ckpt`."""
+
+    def pixel_differences(self, other: "RecordInfo") -> list[str]:
+        """Why the same file was not the same pixels in both runs, as far as they record it."""
+        own, theirs = (
+            {"size": "{}×{}".format(*info.size), **info.pixels} for info in (self, other)
+        )
+        return [
+            f"{key}: {value} against {theirs[key]}"
+            for key, value in own.items()
+            if theirs.get(key, value) != value
+        ]
 
 
 @dataclass(frozen=True)
