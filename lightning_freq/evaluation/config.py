@@ -130,7 +130,10 @@ class EvalConfig:
     `hp` at 10, 30 and 65, and `bp0:120:15`, with radii scaled for images under 128 or over 320
     pixels. In `eval` it is the model's training band."""
     limit: int | None = None
-    """Use a seeded, class-balanced subset of this many images. By default all."""
+    """Use a seeded subset of this many images, in the classes' proportions. By default all."""
+    training_images: str = "drop"
+    """What becomes of images that the model is known to have been trained on: `drop` leaves them
+    out and counts them, and `keep` measures them with the others."""
     sweep_limit: int = 2000
     """During training, the images seen through each band other than the training band."""
     gradient_limit: int = 64
@@ -154,6 +157,7 @@ class EvalConfig:
             listed = given if isinstance(given, list | tuple) else [given]
             texts = dict.fromkeys(map(PerturbationText.of, listed))
             object.__setattr__(self, "perturbations", list(texts))
+        check_choice("eval.training_images", self.training_images, ("drop", "keep"))
         check_range("eval.limit", self.limit, 1, MAX_IMAGES)
         check_range("eval.sweep_limit", self.sweep_limit, 1, MAX_IMAGES)
         check_range("eval.gradient_limit", self.gradient_limit, 0, MAX_IMAGES)

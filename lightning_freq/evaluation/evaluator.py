@@ -14,6 +14,7 @@ from torch.nn import functional as F
 
 from lightning_freq.attacks.checks import check_labels, check_model, check_pixels
 from lightning_freq.attacks.forward import chunk_size, evaluating, input_gradient, logits_of
+from lightning_freq.attacks.losses import margin
 from lightning_freq.errors import InputError, warn
 from lightning_freq.evaluation.conditions import Condition
 from lightning_freq.evaluation.perturbations.attack import Attacked
@@ -135,7 +136,10 @@ def _rank_among(classes: Sequence[int], logits: Tensor, labels: Tensor) -> Tenso
 
 
 def outcome(logits: Tensor, labels: Tensor) -> Columns:
-    """Prediction, its confidence, and the true class's rank from 1, with ties as in argmax."""
+    """The prediction, its confidence, and the true class's rank and margin.
+
+    Ranks count from 1, with ties as in argmax. The margin is the true logit less the best other.
+    """
     true = logits.gather(1, labels[:, None].long())
     earlier = torch.arange(logits.shape[1], device=logits.device) < labels[:, None]
     rank = 1 + ((logits > true) | ((logits == true) & earlier)).sum(1)
@@ -145,6 +149,7 @@ def outcome(logits: Tensor, labels: Tensor) -> Columns:
         "prediction": logits.argmax(1).masked_fill(broken, -1),
         "confidence": logits.softmax(1).amax(1),
         "rank": rank.masked_fill(broken, max(logits.shape[1], 6)),
+        "margin": -margin(logits, labels.long()),
     }
 
 

@@ -34,6 +34,8 @@ def test_a_clean_record_holds_the_prediction_its_confidence_and_the_true_rank():
     assert found["prediction"].tolist() == logits.argmax(1).tolist()
     assert found["rank"].tolist() == ranks.tolist()
     np.testing.assert_allclose(found["confidence"], logits.softmax(1).amax(1), rtol=1e-5)
+    others = logits.scatter(1, labels[:, None], -torch.inf).amax(1)
+    np.testing.assert_allclose(found["margin"], logits[range(32), labels] - others, atol=1e-6)
 
 
 def test_each_placement_shows_the_network_what_its_definition_says():
