@@ -13,6 +13,7 @@ from omegaconf import OmegaConf
 
 from lightning_freq.data.config import DataConfig
 from lightning_freq.distributed.config import TrainerConfig
+from lightning_freq.effects import MeasuringOnly, NoEffect, TrainingOnly
 from lightning_freq.errors import InputError, check_range, nearest
 from lightning_freq.evaluation.config import AttackConfig, EvalConfig
 from lightning_freq.models.config import ModelConfig
@@ -49,15 +50,15 @@ class Config:
     """The training band: by default `full`. In `eval`, that of weights which do not record it."""
     seed: int = 0
     """Seeds the weights, the order, the augmentation and `train.limit`'s subset."""
-    out: str | None = None
+    out: NoEffect[str | None] = None
     """The run folder. By default one under `runs/`, named after data, model and band."""
     data: DataConfig = field(default_factory=DataConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
-    train: TrainConfig = field(default_factory=TrainConfig)
-    eval: EvalConfig = field(default_factory=EvalConfig)
-    attack: AttackConfig = field(default_factory=AttackConfig)
+    train: TrainingOnly[TrainConfig] = field(default_factory=TrainConfig)
+    eval: MeasuringOnly[EvalConfig] = field(default_factory=EvalConfig)
+    attack: MeasuringOnly[AttackConfig] = field(default_factory=AttackConfig)
     trainer: TrainerConfig = field(default_factory=TrainerConfig)
-    wandb: WandbConfig = field(default_factory=WandbConfig)
+    wandb: NoEffect[WandbConfig] = field(default_factory=WandbConfig)
 
     def __post_init__(self) -> None:
         if self.band is not None:

@@ -2,6 +2,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from lightning_freq.effects import ByContent, NoEffect, TrainingOnly
 from lightning_freq.errors import check_choice, check_range
 from lightning_freq.parsing import Section
 
@@ -10,41 +11,41 @@ USUAL_MIN_CROP_AREA = 0.08
 
 @dataclass(frozen=True)
 class DataConfig(Section):
-    path: str | None = None
+    path: ByContent[str | None] = None
     """The data: a folder, a CIFAR archive, or a `.npz` or `.npy` file."""
-    builtin: str | None = None
+    builtin: ByContent[str | None] = None
     """Used when there is no path: `demo`, or a download: `imagenette`, `cifar10`, `cifar100`."""
-    labels: str | None = None
+    labels: ByContent[str | None] = None
     """A label file, for images that are not in class folders."""
-    file_column: str | None = None
+    file_column: ByContent[str | None] = None
     """The label file's column of file names. Needed when it has more than two columns."""
-    label_column: str | None = None
+    label_column: ByContent[str | None] = None
     """The label file's column of labels."""
-    first_label: int = 0
+    first_label: ByContent[int] = 0
     """The number of the first class, where classes are numbers: 0 or 1."""
-    class_map: str | None = None
+    class_map: ByContent[str | None] = None
     """For `eval`: a table of two columns, a class of the data and the model's output for it."""
     size: int | None = None
     """The side of the images. In `train`, 224 or that of small images; in `eval`, the model's."""
-    batch_size: int | None = None
+    batch_size: TrainingOnly[int | None] = None
     """Images in a batch, over all processes. By default 512 in `train`; 64 a process in `eval`."""
-    workers: int | None = None
+    workers: NoEffect[int | None] = None
     """Loader workers for each process. By default up to 8, as the cores allow."""
-    min_crop_area: float = USUAL_MIN_CROP_AREA
+    min_crop_area: TrainingOnly[float] = USUAL_MIN_CROP_AREA
     """The smallest share of an image that a resized training crop covers."""
-    val_fraction: float = 0.1
+    val_fraction: TrainingOnly[float] = 0.1
     """The share of each class that `train` holds out when the data has no validation split."""
-    skip_damaged: bool = False
+    skip_damaged: NoEffect[bool] = False
     """Leave out and count the images that cannot be read. By default one stops the run."""
     seed: int = 0
     """Seeds the hold-out split and the evaluation subsets."""
     crop_pct: float | None = None
     """The share of the short side that the evaluation crop keeps. By default the model's own."""
-    augmentation: str = "auto"
+    augmentation: TrainingOnly[str] = "auto"
     """`resized_crop`, or `pad_crop`, which does not resample. `auto` is that for small images."""
-    train_split: str | None = None
+    train_split: ByContent[str | None] = None
     """The folder or split that holds the training images. `.` says that there are no splits."""
-    val_split: str | None = None
+    val_split: ByContent[str | None] = None
     """The folder or split that holds the validation images."""
     bit_depth: int | None = None
     """How many bits of a 16-bit image hold its values, such as 10 or 12. By default all."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
+from lightning_freq.effects import NoEffect, TrainingOnly
 from lightning_freq.errors import InputError, check_choice, check_range
 
 MAX_DEVICE_BATCH = 256
@@ -16,29 +17,29 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 
 @dataclass(frozen=True)
 class TrainerConfig:
-    accelerator: str = "auto"
+    accelerator: NoEffect[str] = "auto"
     """`cpu`, or `cuda` (also `gpu`). `auto` takes a GPU if there is one, and stops if that
     cannot be used."""
-    devices: int | None = None
+    devices: NoEffect[int | None] = None
     """Processes on each node. By default what torchrun or srun started, and otherwise 1."""
-    num_nodes: int | None = None
+    num_nodes: NoEffect[int | None] = None
     """By default what torchrun or srun started, and otherwise 1."""
     precision: str = "auto"
     """`32-true`, `bf16-mixed` or `16-mixed`. `auto` trains in the fastest that the hardware
     has, and evaluates in `32-true`. Evaluation during training is always `32-true`."""
-    accumulate_grad_batches: int | None = None
+    accumulate_grad_batches: NoEffect[int | None] = None
     """Parts to cut each process's batch into. By default the fewest of at most 256 images."""
-    sync_batchnorm: bool = False
+    sync_batchnorm: TrainingOnly[bool] = False
     """Take BatchNorm statistics over all GPUs."""
-    gradient_clip_val: float | None = None
+    gradient_clip_val: TrainingOnly[float | None] = None
     """Clip the gradient to this norm."""
-    deterministic: bool = False
+    deterministic: NoEffect[bool] = False
     """Use deterministic GPU kernels only, which are slower, in `train` and in `eval`."""
-    log_every_n_steps: int = 50
+    log_every_n_steps: NoEffect[int] = 50
     """Optimiser steps between two rows of training metrics."""
-    compile: bool = False
+    compile: NoEffect[bool] = False
     """Train through `torch.compile`. A run may be resumed with it on or off."""
-    timeout_minutes: float = 30
+    timeout_minutes: NoEffect[float] = 30
     """How long a process waits for another that is silent, before it ends the run."""
 
     def __post_init__(self) -> None:

@@ -1,6 +1,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from lightning_freq.effects import ByContent, TrainingOnly
 from lightning_freq.errors import InputError, check_choice, check_range
 from lightning_freq.models.normalisation import IMAGENET, NONE, Normalisation, per_channel
 from lightning_freq.models.user_code import check_named_by_user, is_code  # noqa: F401
@@ -10,24 +11,24 @@ _NORMALISATIONS = ("none", "imagenet", "published")
 
 @dataclass(frozen=True)
 class ModelConfig:
-    name: str | None = None
+    name: ByContent[str | None] = None
     """A timm name, `mobilenetv1_NNN`, `sprintnet_WIDTH`, `sprintnet_patch4_WIDTH`,
     `torchvision:NAME`, `transformers:NAME_OR_FOLDER`, your own `FILE.py:FACTORY`, or in `eval`
     `exported:FILE`. By default `mobilenetv1_100` in `train`."""
-    checkpoint: str | None = None
+    checkpoint: ByContent[str | None] = None
     """A run folder, a checkpoint, or a weights file for the architecture `model.name`.
     `train` starts from these weights."""
-    pretrained: bool = False
+    pretrained: TrainingOnly[bool] = False
     """Start `train` from the published weights of `model.name`. `eval` always uses them."""
     mean: list[float] | None = None
     """The normalisation mean of each channel, or one for all, on the scale of [0, 1]. Published
     weights and our own runs record theirs. Training from random weights takes ImageNet's."""
     std: list[float] | None = None
     """The normalisation deviation of each channel, or one for all."""
-    weights: str | None = None
+    weights: ByContent[str | None] = None
     """Which weights to take where `model.checkpoint` holds several, by their key in the file,
     such as `state_dict`. By default the averaged ones."""
-    args: dict[str, Any] = field(default_factory=dict)
+    args: ByContent[dict[str, Any]] = field(default_factory=dict)
     """A keyword argument for your factory, or for timm's or torchvision's."""
     normalisation: str | None = None
     """In the place of `mean` and `std`: `none` for a network that takes pixels in [0, 1],

@@ -4,6 +4,7 @@ from typing import Any
 
 from lightning_freq.attacks import METHODS, Attack
 from lightning_freq.attacks.norms import EPS_HINT
+from lightning_freq.effects import NoEffect
 from lightning_freq.errors import InputError, check_choice, check_range
 from lightning_freq.spectral import Band, parse_bands, without_files
 
@@ -68,9 +69,9 @@ class TrainConfig:
     random_bands: list[str] = field(default_factory=list)
     """Band augmentation: each training image gets one of these bands or ranges, at random."""
     adversarial: AdversarialConfig = field(default_factory=AdversarialConfig)
-    checkpoint_steps: int = 1000
+    checkpoint_steps: NoEffect[int] = 1000
     """Save after this many optimiser steps, and always at the end of an epoch."""
-    checkpoint_minutes: float = 10
+    checkpoint_minutes: NoEffect[float] = 10
     """Save when this long has passed since the last save."""
     ema_decay: float | None = None
     """Keep an exponential moving average of the weights, such as 0.999. It is updated after each
