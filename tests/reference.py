@@ -38,3 +38,23 @@ def linear_attack(weight, clean, labels, method, name, eps, steps):
             x = np.clip(x + eps / steps * np.sign(gradient), clean - eps, clean + eps)
             x = np.clip(x, np.minimum(0, clean), np.maximum(1, clean))
     return x
+
+
+def smooth_part(images):
+    """Moisan's s: the image with mean 0 whose periodic Laplacian is the image of the jumps."""
+    x = np.asarray(images, dtype=np.float64)
+    jumps = np.zeros_like(x)
+    jumps[..., 0, :] += x[..., -1, :] - x[..., 0, :]
+    jumps[..., -1, :] += x[..., 0, :] - x[..., -1, :]
+    jumps[..., :, 0] += x[..., :, -1] - x[..., :, 0]
+    jumps[..., :, -1] += x[..., :, 0] - x[..., :, -1]
+    down, across = (2 * np.cos(2 * np.pi * np.arange(n) / n) for n in x.shape[-2:])
+    laplacian = down[:, None] + across - 4
+    laplacian[0, 0] = np.inf
+    return np.fft.ifft2(np.fft.fft2(jumps) / laplacian).real
+
+
+def periodic_filter(images, name, fill=0.0):
+    smooth = smooth_part(images)
+    keeps_dc = mask(name, *smooth.shape[-2:])[0, 0]
+    return band_filter(np.asarray(images) - smooth, name, fill) + keeps_dc * smooth

@@ -91,6 +91,7 @@ class Attack:
 
     def check_band(self) -> None:
         """Refuse a band in which the method cannot keep its promises."""
+        self.band.require_mask("an attack")
         if self.stays_in_band:
             self.band.require_projection(f"the {self.method} attack, which stays in its band,")
 

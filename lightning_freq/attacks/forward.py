@@ -8,10 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_freq.errors import InputError
-from lightning_freq.spectral import BandFilter
-
-# On a CPU a model runs fastest on a few images, whose activations fit the cache.
-_CPU_CHUNK_PIXELS = 8 * 224 * 224
+from lightning_freq.spectral import BandFilter, chunk_size
 
 
 @contextmanager
@@ -24,11 +21,6 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     finally:
         for module, training in modes:
             module.training = training
-
-
-def chunk_size(images: Tensor) -> int:
-    pixels = images.shape[-2] * images.shape[-1]
-    return max(1, _CPU_CHUNK_PIXELS // pixels if images.is_cpu else len(images))
 
 
 def logits_of(model: nn.Module, pixels: Tensor) -> Tensor:

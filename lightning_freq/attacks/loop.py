@@ -8,11 +8,11 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from lightning_freq.attacks.checks import GradientGuard
-from lightning_freq.attacks.forward import chunk_size, input_gradient, logits_of, predict
+from lightning_freq.attacks.forward import input_gradient, logits_of, predict
 from lightning_freq.attacks.losses import is_wrong
 from lightning_freq.attacks.noise import uniform_noise
 from lightning_freq.attacks.result import NEVER, AttackResult, Task
-from lightning_freq.spectral import keep_band
+from lightning_freq.spectral import chunk_size, keep_band
 
 State = dict[str, Tensor]
 

@@ -177,6 +177,7 @@ def _attacked(
     if not methods:
         return []
     targets: list[Band] = []
+    training_band = training_band.plain
     for name in (str(name).lower() for name in config.bands):
         if name == "out":
             targets += [~training_band] if (~training_band).bins(*size) else []

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache, cached_property, lru_cache, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from lightning_freq.attacks.checks import check_labels, check_model, check_pixels
-from lightning_freq.attacks.forward import chunk_size, evaluating, input_gradient, logits_of
+from lightning_freq.attacks.forward import evaluating, input_gradient, logits_of
 from lightning_freq.attacks.losses import margin
 from lightning_freq.errors import InputError, warn
 from lightning_freq.evaluation.conditions import Condition
@@ -28,7 +28,8 @@ from lightning_freq.evaluation.scene import (
     PerturbationInput,
 )
 from lightning_freq.fp32 import disable_tf32
-from lightning_freq.spectral import Band, Fill, radial_energy
+from lightning_freq.spectral import Fill, chunk_size, radial_energy
+from lightning_freq.spectral.energy import BandEnergy
 from lightning_freq.store.records import SCHEMA, concatenated
 
 Columns = dict[str, Any]
@@ -74,7 +75,7 @@ class Evaluator:
 
     def _measure(self, images: Images, stopped: Callable[[], bool]) -> list[pa.Table]:
         batch = Batch(images, self.model, self.fill, self.seed, self._others)
-        shares = cache(partial(energy_shares, images.pixels))
+        energy = cache(partial(BandEnergy, images.pixels))
         names, measured = [], []
         for condition in self.conditions:
             if stopped():
@@ -85,7 +86,7 @@ class Evaluator:
             if condition.perturbation is None:
                 logits = scene.clean_logits()
                 columns = _spectrum_columns(scene, batch.count(condition.gradient_limit))
-                columns["energy_kept"] = energy_kept(shares(), scene.band, images.pixels)[:count]
+                columns |= {name: x[:count] for name, x in energy().columns(scene.band).items()}
             else:
                 logits, columns = _perturbed(scene, condition.perturbation)
             columns |= outcome(logits, scene.labels)
@@ -196,32 +197,6 @@ def _table(name: Mapping[str, Any], measured: Columns) -> pa.Table:
 
 def _type(column: str) -> pa.DataType | None:
     return SCHEMA.field(column).type if column in SCHEMA.names else None
-
-
-def energy_shares(pixels: Tensor) -> Tensor:
-    """N×H×(W/2 + 1): each bin's share, with its mirror's, of the energy about the channel means.
-
-    It is NaN for an image of one colour.
-    """
-    parts = []
-    for part in pixels.split(chunk_size(pixels)):
-        # Taking off one pixel, unlike the mean, leaves exactly nothing of a flat channel.
-        spectrum = torch.fft.rfft2(part.float() - part[..., :1, :1].float())
-        parts.append((spectrum.real.square() + spectrum.imag.square()).sum(1))
-    power = torch.cat(parts)
-    power[:, 0, 0].zero_()
-    power[..., 1 : (pixels.shape[-1] + 1) // 2] *= 2
-    return power / power.sum((1, 2), keepdim=True)
-
-
-def energy_kept(shares: Tensor, band: Band, pixels: Tensor) -> Tensor:
-    """The part of each image's `energy_shares` that passes the band."""
-    return (shares * _squared_gain(band, *pixels.shape[-2:], shares.device)).sum((1, 2))
-
-
-@lru_cache(maxsize=256)
-def _squared_gain(band: Band, height: int, width: int, device: torch.device) -> Tensor:
-    return band.mask(height, width)[:, : width // 2 + 1].float().square().to(device)
 
 
 def gradient_spectrum(model: nn.Module, inputs: Tensor, labels: Tensor) -> Tensor:

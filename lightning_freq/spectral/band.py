@@ -1,15 +1,27 @@
-"""The interface of every band: a real gain for each FFT bin, under a name that parses back."""
+"""The interface of every band: a real gain for each FFT bin, under a name that parses back.
+
+A name is a base, such as `bp15-30`, and suffixes, such as `_gauss`. Each kind of band registers
+its own with `@base` or `@suffix`.
+"""
 
 import math
+import re
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from lightning_freq.errors import InputError, warn
+
+NUMBER = r"(\d{1,6}(?:\.\d{1,6})?)"
+"""The pattern of a radius or an angle in a name."""
+FILE_ENDING = r"\.npy(?:_centred|_unshifted)?"
+"""The pattern that ends the name of an array's file, with its layout if that is given."""
+FILE_NAME = re.compile(rf"(.*{FILE_ENDING})((?:_[^_/]+)*)", re.IGNORECASE)
+"""Splits a name into such a file and its suffixes."""
 
 
 def frequencies(height: int, width: int) -> tuple[Tensor, Tensor]:
@@ -43,9 +55,14 @@ SortKey = tuple[float, ...]
 
 
 class Band(ABC):
-    """A mask on the spectrum of images of any size. Use `Band.parse`.
+    """A mask on the spectrum of images of any size. Make one with `Band.parse`.
 
-    Each kind is a frozen dataclass in a file of its own, which `names.py` lists.
+    `~band` is its complement, and `str(band)` its name.
+
+    Example:
+        >>> band = Band.parse("lp65")
+        >>> band.bins(224, 224), str(~band)
+        (13237, 'hp65')
     """
 
     # These three describe a ring. A band that is not cut by radius keeps the defaults.
@@ -53,18 +70,23 @@ class Band(ABC):
     low: float = 0.0
     high: float = math.inf
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> "Band":
-        """`Band(kind, low, high)` is the ideal ring."""
-        from lightning_freq.spectral.masks import Ring
-
-        return super().__new__(Ring if cls is Band else cls)
-
     @classmethod
     def parse(cls, name: "str | Band") -> "Band":
-        """The band with a name such as `lp65` or `hp8_gauss`, or the one in a `.npy` file."""
-        from lightning_freq.spectral.names import parse_band
+        """The band with this name.
 
-        return name if isinstance(name, Band) else parse_band(str(name))
+        Args:
+            name: A name such as `lp65` or `hp8_gauss`, the path of a `.npy` file, or a band.
+
+        Example:
+            >>> Band.parse("bp15-30").radius
+            22.5
+        """
+        if isinstance(name, Band):
+            return name
+        try:
+            return _parse(str(name).strip())
+        except BadName as error:
+            raise InputError(f'band "{name}": {error}') from None
 
     @abstractmethod
     def __str__(self) -> str:
@@ -90,6 +112,19 @@ class Band(ABC):
     def __invert__(self) -> "Band":
         """The band with gain 1 − M."""
         return Complement(self)
+
+    def domain(self, height: int, width: int) -> Tensor:
+        """H×W booleans: the bins that it was cut from, and that its random control may take."""
+        return torch.ones(height, width, dtype=torch.bool)
+
+    @property
+    def plain(self) -> "Band":
+        """The band without the suffix `_periodic`."""
+        return self
+
+    @property
+    def is_periodic(self) -> bool:
+        return self.plain is not self
 
     @property
     def is_projection(self) -> bool:
@@ -120,7 +155,14 @@ class Band(ABC):
         return _count(self, height, width)
 
     def overlaps(self, other: "Band", height: int, width: int) -> bool:
-        return _overlap(self, other, height, width)
+        """Whether something of one can pass the other. The smooth part has every frequency."""
+        return self.is_periodic or other.is_periodic or _overlap(self, other, height, width)
+
+    def lies_beyond(self, radius: float, height: int, width: int) -> bool:
+        """Whether it keeps no bin up to this radius at half of its highest gain or more."""
+        gains = self.mask(height, width).double()
+        kept = squared_radius(height, width)[gains >= gains.max() / 2]
+        return int(kept.min()) > radius**2
 
     def check(self, height: int, width: int) -> None:
         """Refuse a band that is empty at this size, and warn of one that removes nothing."""
@@ -132,8 +174,17 @@ class Band(ABC):
         if self.kind != "full" and not (~self).bins(height, width):
             warn(f'band "{self}" keeps every frequency at {height}×{width}, so it equals "full".')
 
+    def require_mask(self, purpose: str) -> None:
+        """Refuse a periodic band. `purpose` names what needs plain gains: "an attack"."""
+        if self.is_periodic:
+            raise InputError(
+                f'band "{self}" treats an image\'s border apart, so it is no set of frequencies, '
+                f'and {purpose} needs one. Use "{self.plain}" there.'
+            )
+
     def require_projection(self, purpose: str) -> None:
-        """Refuse a smooth mask. `purpose` names what needs a projection: "the strict attack"."""
+        """Refuse a smooth or periodic band. `purpose` names what needs a projection."""
+        self.require_mask(purpose)
         if not self.is_projection:
             raise InputError(
                 f'band "{self}" is a smooth mask, and {purpose} needs a projection. Gains between '
@@ -157,6 +208,9 @@ class Complement(Band):
     def mask(self, height: int, width: int) -> Tensor:
         gains = self.band.mask(height, width)
         return ~gains if self.is_projection else 1 - gains
+
+    def domain(self, height: int, width: int) -> Tensor:
+        return self.band.domain(height, width)
 
     @property
     def mean_gain(self) -> float:
@@ -185,3 +239,63 @@ def _count(band: Band, height: int, width: int) -> int:
 @lru_cache(maxsize=4096)
 def _overlap(first: Band, second: Band, height: int, width: int) -> bool:
     return bool(first.mask(height, width).logical_and(second.mask(height, width)).any())
+
+
+class BadName(Exception):
+    """What is wrong with a band's name, without the name itself."""
+
+
+Maker = Callable[..., Band]
+_BASES: dict[str, Maker] = {}
+_SUFFIXES: dict[str, Maker] = {}
+
+
+def base(pattern: str) -> Callable[[Maker], Maker]:
+    """Register a function that makes a band from this pattern's groups."""
+    return lambda make: _BASES.setdefault(pattern, make)
+
+
+def suffix(pattern: str) -> Callable[[Maker], Maker]:
+    """Register a function that makes a band from the preceding one and this pattern's groups."""
+    return lambda make: _SUFFIXES.setdefault(pattern, make)
+
+
+def _parse(name: str) -> Band:
+    # A path keeps its letter case, and may hold underscores.
+    if file := FILE_NAME.fullmatch(name):
+        first, suffixes = file[1], file[2].lower().split("_")[1:]
+    elif name.lower().startswith("not_"):
+        return ~_parse(name[len("not_") :])
+    else:
+        first, *suffixes = name.lower().split("_")
+    band = _make(_BASES, first)
+    if band is None:
+        raise BadName(
+            "expected lp65, hp30, bp15-30, bs15-30, full, ring2of8 or a .npy file."
+            + _nearest(name.lower())
+        )
+    for text in suffixes:
+        if band.is_periodic:
+            raise BadName("_periodic comes last.")
+        if (band := _make(_SUFFIXES, text, band)) is None:
+            raise BadName(
+                "expected _gauss, _butter2, _or0-45, _disc, _random0 or _periodic in place of "
+                f'"_{text}".'
+            )
+    return band
+
+
+def _make(makers: dict[str, Maker], text: str, *preceding: Band) -> Band | None:
+    for pattern, make in makers.items():
+        if match := re.fullmatch(pattern, text):
+            return make(*preceding, *match.groups())
+    return None
+
+
+def _nearest(text: str) -> str:
+    if text.startswith("fu"):
+        return ' Did you mean "full"?'
+    kind = {"l": "lp", "h": "hp"}.get(text[:1], "bs" if "s" in text[:2] else "bp")
+    guess = kind + "-".join(re.findall(NUMBER, text))
+    is_name = any(re.fullmatch(pattern, guess) for pattern in _BASES)
+    return f' Did you mean "{guess}"?' if is_name else ""

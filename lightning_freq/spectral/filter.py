@@ -1,4 +1,4 @@
-"""The filter, which multiplies an image's spectrum by a band's mask, and measures of spectra."""
+"""The filter, which multiplies an image's spectrum by a band's mask."""
 
 import math
 from collections.abc import Sequence
@@ -9,21 +9,36 @@ import torch
 from torch import Tensor, nn
 
 from lightning_freq.errors import InputError
-from lightning_freq.spectral.band import Band, squared_radius
+from lightning_freq.spectral.band import Band
+from lightning_freq.spectral.border import smooth_part
 from lightning_freq.spectral.masks import FULL
 
 Fill = float | Sequence[float]
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 
-# A CPU transforms this many pixels at once, so that the intermediates stay in its cache.
+# A CPU works fastest on this many pixels at once, whose intermediates stay in its cache.
 _CPU_CHUNK_PIXELS = 8 * 224 * 224
+
+
+def chunk_size(images: Tensor) -> int:
+    """How many of these N×…×H×W images to work on at once, on their device."""
+    pixels = images.shape[-2] * images.shape[-1]
+    return max(1, _CPU_CHUNK_PIXELS // pixels if images.is_cpu else len(images))
 
 
 class BandFilter(nn.Module):
     """fill + IFFT(FFT(x − fill) ⊙ M) on …×H×W images: differentiable, and never clamped.
 
-    `fill` is one number or one for each channel. It only shows in a band without the mean:
-    a high-passed image sits on it.
+    Args:
+        band: The band whose mask M is, or its name.
+        fill: One number, or one for each channel. It only shows in a band without the mean: a
+            high-passed image sits on it.
+
+    Example:
+        >>> images = torch.rand(4, 3, 32, 32)
+        >>> low, high = BandFilter("lp8")(images), BandFilter("hp8", fill=0.5)(images)
+        >>> torch.allclose(low + high - 0.5, images, atol=1e-5)
+        True
     """
 
     def __init__(self, band: Band | str, fill: Fill | Tensor = 0.0) -> None:
@@ -58,8 +73,15 @@ class BandFilter(nn.Module):
 
 
 def keep_band(images: Tensor, band: Band) -> Tensor:
-    """IFFT(FFT(x) ⊙ M) on …×H×W: an orthogonal projection, unless the band is smooth."""
-    return images if band == FULL else _Masking.apply(images, band)
+    """IFFT(FFT(x) ⊙ M) on …×H×W: an orthogonal projection if `band.is_projection`."""
+    if band == FULL:
+        return images
+    if not band.is_periodic or not images.numel():
+        return _Masking.apply(images, band.plain)
+    # This filter is not its own adjoint, so autograd finds the gradient through the smooth part.
+    precise = images.to(torch.promote_types(images.dtype, torch.float32))
+    smooth = smooth_part(precise)
+    return (keep_band(precise - smooth, band.plain) + band.mean_gain * smooth).to(images.dtype)
 
 
 class _Masking(torch.autograd.Function):
@@ -76,7 +98,7 @@ class _Masking(torch.autograd.Function):
             return _by_fft(images.to(dtype), mask).to(images.dtype).contiguous()
         result = images.new_empty(images.shape)
         planes, targets = images.reshape(-1, height, width), result.view(-1, height, width)
-        step = max(1, _CPU_CHUNK_PIXELS // (height * width))
+        step = chunk_size(planes)
         for start in range(0, len(planes), step):
             targets[start : start + step] = _by_fft(planes[start : start + step].to(dtype), mask)
         return result
@@ -115,24 +137,3 @@ def _half_mask(
 @lru_cache(maxsize=16)
 def _constant(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.tensor(values, dtype=dtype, device=device)[:, None, None]
-
-
-def leak(images: Tensor, band: Band) -> Tensor:
-    """Each image's share of energy outside the band, and 0 for an image without energy."""
-    outside = (images - keep_band(images, band)).square().flatten(1).sum(1)
-    total = images.square().flatten(1).sum(1)
-    return torch.where(total > 0, outside / total, 0)
-
-
-def radial_energy(images: Tensor) -> Tensor:
-    """N×R: each image's share of energy in the rings r ≤ radius < r + 1, from r = 0."""
-    rings = squared_radius(*images.shape[-2:]).double().sqrt().long().flatten()
-    power = torch.fft.fft2(images.cpu().double()).abs().square().sum(1).flatten(1)
-    energy = power.new_zeros(len(images), int(rings.max()) + 1).index_add_(1, rings, power)
-    return (energy / energy.sum(1, keepdim=True)).nan_to_num().float()
-
-
-def log_spectrum(images: Tensor) -> Tensor:
-    """N×H×W: log₁₀ of each bin's amplitude, averaged over channels, with DC at the centre."""
-    amplitude = torch.fft.fft2(images.float(), norm="forward").abs().mean(1)
-    return torch.fft.fftshift(amplitude, dim=(-2, -1)).clamp_min(1e-12).log10()

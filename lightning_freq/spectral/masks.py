@@ -8,13 +8,17 @@ import torch
 from torch import Tensor
 
 from lightning_freq.spectral.band import (
+    NUMBER,
+    BadName,
     Band,
     SortKey,
+    base,
     frequencies,
     mirrored,
     number,
     pair_index,
     squared_radius,
+    suffix,
 )
 
 _SERIES = {"full": None, "lp": "low-pass", "hp": "high-pass", "bp": "band-pass", "bs": "band-stop"}
@@ -69,6 +73,23 @@ class Ring(Band):
 FULL = Ring("full")
 
 
+@base("full")
+def _full() -> Band:
+    return FULL
+
+
+@base(f"(lp|hp){NUMBER}")
+def _one_edge(kind: str, radius: str) -> Band:
+    return Ring(kind, high=float(radius)) if kind == "lp" else Ring(kind, low=float(radius))
+
+
+@base(f"(bp|bs){NUMBER}-{NUMBER}")
+def _two_edges(kind: str, low: str, high: str) -> Band:
+    if float(low) >= float(high):
+        raise BadName("the first radius must be below the second.")
+    return Ring(kind, float(low), float(high))
+
+
 @dataclass(frozen=True)
 class EqualRing(Band):
     """`ring2of8`: the second of eight equal parts of the bins, taken in order of radius.
@@ -78,15 +99,21 @@ class EqualRing(Band):
 
     place: int
     parts: int
+    disc: bool = False
+    """`ring2of8_disc` divides only the bins with r < min(H, W)/2, and leaves out the corners."""
 
     def __str__(self) -> str:
-        return f"ring{self.place}of{self.parts}"
+        name = f"ring{self.place}of{self.parts}"
+        return f"{name}_disc" if self.disc else name
 
     def mask(self, height: int, width: int) -> Tensor:
-        total = height * width
-        order = squared_radius(height, width) * total + pair_index(height, width)
+        order = squared_radius(height, width) * height * width + pair_index(height, width)
         bins_before = torch.searchsorted(order.flatten().sort().values, order)
-        return bins_before * self.parts // total == self.place - 1
+        return bins_before * self.parts // self.domain(height, width).sum() == self.place - 1
+
+    def domain(self, height: int, width: int) -> Tensor:
+        radius = min(height, width) / 2 if self.disc else math.inf
+        return Ring("lp", high=radius).mask(height, width)
 
     @property
     def mean_gain(self) -> float:
@@ -94,7 +121,21 @@ class EqualRing(Band):
 
     @property
     def sort_key(self) -> SortKey:
-        return 3, self.parts, self.place
+        return 3, self.disc, self.parts, self.place
+
+
+@base(r"ring(\d{1,6})of(\d{1,6})")
+def _equal_ring(place: str, parts: str) -> Band:
+    if not 1 <= int(place) <= int(parts):
+        raise BadName(f"rings are counted from 1 to {parts}.")
+    return EqualRing(int(place), int(parts))
+
+
+@suffix("disc")
+def _of_disc(band: Band) -> Band:
+    if not isinstance(band, EqualRing):
+        raise BadName("_disc comes right after an equal ring, as in ring2of3_disc.")
+    return replace(band, disc=True)
 
 
 @dataclass(frozen=True)
@@ -143,6 +184,13 @@ class SmoothRing(Band):
     @property
     def radius(self) -> float:
         return self.ring.radius
+
+
+@suffix(r"gauss|butter([1-9]\d?)")
+def _smooth(band: Band, order: str | None) -> Band:
+    if not isinstance(band, Ring) or band == FULL:
+        raise BadName("a smooth edge comes right after lp, hp, bp or bs, as in lp30_gauss.")
+    return SmoothRing(band, int(order) if order else None)
 
 
 @dataclass(frozen=True)
@@ -195,9 +243,21 @@ class Wedge(Band):
         return self.band.reach
 
 
+@suffix(f"or{NUMBER}-{NUMBER}")
+def _wedge(band: Band, start: str, stop: str) -> Band:
+    if float(start) == float(stop) or float(start) >= 180 or float(stop) > 180:
+        raise BadName("expected two different angles from 0 to 180, as in or0-45 or or170-10.")
+    return Wedge(band, float(start), float(stop))
+
+
+@base(f"or{NUMBER}-{NUMBER}")
+def _wedge_of_every_radius(start: str, stop: str) -> Band:
+    return _wedge(FULL, start, stop)
+
+
 @dataclass(frozen=True)
 class RandomMask(Band):
-    """`lp30_random0`: the band's gains, shuffled over the bins with seed 0.
+    """`lp30_random0`: the band's gains, shuffled over the bins of its domain with seed 0.
 
     DC stays in place, so the control keeps the mean exactly if the band does.
     """
@@ -214,7 +274,7 @@ class RandomMask(Band):
     def mask(self, height: int, width: int) -> Tensor:
         gains = self.band.mask(height, width).flatten()
         pairs = pair_index(height, width)
-        members = torch.bincount(pairs.flatten())
+        members = torch.bincount(pairs[self.band.domain(height, width)])
         members[0] = 0
         # Unlike other generators, this one promises the same numbers in every version.
         generator = np.random.RandomState(self.seed)
@@ -236,3 +296,8 @@ class RandomMask(Band):
     @property
     def is_projection(self) -> bool:
         return self.band.is_projection
+
+
+@suffix(r"random(\d{1,9})")
+def _random(band: Band, seed: str) -> Band:
+    return RandomMask(band, int(seed))

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from lightning_freq import Band, BandFilter, InputError, ResultWarning
+from lightning_freq import Band, BandFilter, InputError
 from lightning_freq.spectral import parse_bands
 from tests import reference
 
@@ -19,6 +19,7 @@ IN_ORDER = [
     *("full", "lp5", "lp10", "hp3", "bp2-4", "lp4_gauss", "lp10_gauss", "bs2-4_gauss"),
     *("hp3_butter2", "hp3_butter10", "full_or0-45", "bp2-4_or0-45", "not_bp2-4_or0-45"),
     *("bp2-4_or170-10", "lp4_gauss_or45-90", "ring2of10", "not_ring2of10", "ring10of10"),
+    *("ring1of3_disc", "not_ring1of3_disc"),
     *("lp3_random2", "lp3_random10", "hp3_gauss_random0", "not_ring1of4_random0"),
 ]
 
@@ -115,9 +116,8 @@ def test_only_bands_cut_by_radius_have_a_series():
     ]
 
 
-def test_the_constructor_makes_an_ideal_ring():
-    band = Band("bp", 15, high=30)
-    assert band == Band.parse("bp15-30")
+def test_an_ideal_ring_knows_its_edges():
+    band = Band.parse("bp15-30")
     assert (band.kind, band.low, band.high, band.radius) == ("bp", 15, 30, 22.5)
 
 
@@ -141,6 +141,21 @@ def test_equal_rings_divide_the_bins_evenly_by_radius(size):
     assert all((mask == mirror(mask)).all() for mask in masks)
     radii = np.concatenate([np.sort(np.hypot(*grid(*size))[mask]) for mask in masks])
     assert (np.diff(radii) > -1e-9).all()
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_rings_of_the_disc_and_their_random_masks_leave_out_the_corners(size):
+    disc = np.hypot(*grid(*size)) < min(size) / 2
+    masks = [band.mask(*size).numpy() for band in parse_bands("ring1:3of3_disc")]
+    assert (sum(masks) == disc).all()
+    assert all(abs(mask.sum() - disc.sum() / 3) < 2 for mask in masks)
+    radii = np.concatenate([np.sort(np.hypot(*grid(*size))[mask]) for mask in masks])
+    assert (np.diff(radii) > -1e-9).all()
+    control = Band.parse("ring1of3_disc_random0")
+    scattered = control.mask(*size).numpy()
+    assert scattered.sum() == masks[0].sum() > (scattered & masks[0]).sum()
+    assert not scattered[~disc].any()
+    assert ((~control).mask(*size).numpy() == ~scattered).all()
 
 
 @pytest.mark.parametrize("size", [*SIZES, (1, 9), (2, 2)])
@@ -178,6 +193,8 @@ def test_any_part_of_a_name_may_be_a_range():
         ("lp4_or0-45_gauss", "right after lp"),
         ("lp4_or45-45", "two different angles"),
         ("lp4_or0-270", "from 0 to 180"),
+        ("lp4_disc", "after an equal ring"),
+        ("lp4_periodic_random0", "comes last"),
         ("ring0of4", "from 1 to 4"),
         ("lp1:900:1_random0:900:1", "over 1,000"),
         ("nowhere.npy", "No such file"),
@@ -208,7 +225,6 @@ def test_an_array_is_named_by_its_content(tmp_path):
     ("array", "cause"),
     [
         (np.eye(8)[::-1] * np.arange(8) / 8, r"not Hermitian.*\[0, 1\].*\[0, 7\]"),
-        (np.fft.fftshift(reference.mask("lp2", 9, 9)), "ifftshift"),
         (np.ones((3, 8, 8)), "expected H×W"),
         (np.full((8, 8), 255), "from 0 to 1"),
         (np.full((8, 8), np.nan), "from 0 to 1"),
@@ -222,7 +238,27 @@ def test_a_bad_array_is_refused_with_the_cause(array, cause, tmp_path):
         Band.parse(saved(tmp_path / "mask.npy", array)).check(8, 8)
 
 
-def test_a_centred_low_pass_gets_a_warning(tmp_path):
-    centred = np.fft.fftshift(reference.mask("lp3", 16, 16))
-    with pytest.warns(ResultWarning, match="looks centred"):
-        Band.parse(saved(tmp_path / "mask.npy", centred)).check(16, 16)
+def shapes(size):
+    ky, kx = np.abs(grid(*size))
+    rings = {name: reference.mask(name, *size) for name in ("lp2", "lp14", "hp3", "bp4-8", "bs4-8")}
+    return rings | {
+        "gauss": gauss(4, size),
+        "box": (ky < 5) & (kx < 5),
+        "no box": (ky > 3) | (kx > 3),
+        "cross": (ky == 0) | (kx == 0),
+        "wedge": reference.mask("lp9", *size) & wedge(0, 45, size),
+    }
+
+
+@pytest.mark.parametrize("size", [(32, 32), (31, 45), (32, 45)])
+@pytest.mark.parametrize("shape", shapes((8, 8)))
+def test_a_centred_array_is_refused_until_its_layout_is_named(shape, size):
+    gains = shapes(size)[shape]
+    band = Band.parse(saved("plain.npy", gains))
+    with pytest.raises(InputError, match="looks centred") as refusal:
+        Band.parse(saved("My_mask.npy", np.fft.fftshift(gains)))
+    centred, unshifted = re.findall(r"(?m)^  (\S+):", str(refusal.value))
+    assert Band.parse(centred) == band
+    assert parse_bands(f"{centred}_random0") == parse_bands("plain.npy_random0")
+    if size == (32, 32):
+        np.testing.assert_allclose(Band.parse(unshifted).mask(*size), np.fft.fftshift(gains))

@@ -30,6 +30,7 @@ class BandNoise(Perturbation):
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "band", Band.parse(self.band))
+        self.band.require_mask("noise in a band")
         hint = " Pixels are in [0, 1], so 8 grey levels are 8/255."
         check_range("deviation", self.deviation, 0, 1, hint)
 
