@@ -25,9 +25,9 @@ from lightning_freq.spectral import Band, BandFilter
 from lightning_freq.store.checkpoints import VERSION_KEY, read_torch_file
 from lightning_freq.store.files import FORMAT_VERSION
 from lightning_freq.store.masks import arrays_in
+from lightning_freq.training.arguments import Network
 from lightning_freq.training.config import recipe_from, recipe_of
-from lightning_freq.training.means import RunningMeans, without_padding
-from lightning_freq.training.network import Network
+from lightning_freq.training.metrics import RunningMeans, without_padding
 from lightning_freq.training.optim import make_optimizer, peak_rate, rate_factor
 from lightning_freq.training.validation.loop import loop_loader
 from lightning_freq.training.weight_names import store_backbone_keys
