@@ -1,12 +1,15 @@
 """The LightningDataModule: workers crop to uint8, and the device converts and filters."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from os import PathLike, fspath
 from typing import Any, NamedTuple
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 from lightning.pytorch import LightningDataModule
 from torch import Tensor
@@ -26,6 +29,7 @@ from lightning_freq.data.sampler import EpochSampler
 from lightning_freq.data.sources.opening import native_size, training_images
 from lightning_freq.data.transforms import CenterCrop, evaluation_crop, training_crop
 from lightning_freq.errors import InputError, capture_warnings, warn
+from lightning_freq.models.normalisation import per_channel
 from lightning_freq.spectral import IMAGENET_MEAN, Band, BandFilter, Fill, parse_bands
 
 DEFAULT_SIZE = 224
@@ -44,15 +48,26 @@ class Batch(NamedTuple):
 
 
 class BandDataModule(LightningDataModule):
-    """Gives a `Batch` of images seen through `band`, or through one of `random_bands` each.
+    """Gives batches of images that are filtered to a band on the device.
 
-    `data` is a folder or a `DataConfig`, and None means the synthetic demo. Further keywords are
-    fields of `DataConfig`, such as `size` and the global `batch_size`. `limit` takes a
-    class-balanced subset of the training images.
+    A batch has `inputs` (filtered), `pixels` (unfiltered, in [0, 1]), `labels` and `ids`. Beside a
+    `BandModule`, the band, the size and the fill are by default that module's.
 
-    Beside a `BandModule`, the band, the size and the fill are by default that module's. Otherwise
-    they are `full`, 224 or the side of small images, and ImageNet's mean. `seed` decides the order
-    and the augmentation, and also the split where one is drawn.
+    Args:
+        data: A folder, a file of arrays or a `DataConfig`. None means the synthetic demo.
+        band: The filter. By default `full`, which keeps everything.
+        fill: The grey that a high-passed image sits on. By default ImageNet's mean.
+        seed: Decides the order and the crops, and also the split where one is drawn.
+        limit: Train on a subset of this many images, in proportion to the classes.
+        random_bands: In training, each image gets one of these bands in the place of `band`.
+        **settings: `data.*` settings. `size` is by default 224 or the side of small images, and
+            `batch_size` counts the images of all processes.
+
+    Example:
+        >>> data = BandDataModule(band="lp8", size=32, batch_size=4)
+        >>> batch = data.on_after_batch_transfer(next(iter(data.train_dataloader())))
+        >>> tuple(batch.inputs.shape)
+        (4, 3, 32, 32)
     """
 
     def __init__(
@@ -72,10 +87,13 @@ class BandDataModule(LightningDataModule):
         if seed is not None:
             settings["seed"] = seed
         self.config = replace(data, given=data.keys_given.union(settings), **settings)
-        self._given = self.config, band, fill
+        self._own_config, self._own_band = self.config, band
+        self.own_fill = tuple(per_channel("fill", fill) or ()) or None
+        """The fill that was given here, which a `BandModule` records when it trains."""
         self.band, self.seed, self.limit = Band.parse(band or "full"), seed or 0, limit
-        self.fill = IMAGENET_MEAN if fill is None else fill
+        self.fill = self.own_fill or IMAGENET_MEAN
         self.size = self._own_size = self.config.size or native_size(self.config) or DEFAULT_SIZE
+        self._usual_crop = CenterCrop(self.size)
         self.batch_size = self.config.batch_size or DEFAULT_BATCH_SIZE
         self.random_bands = parse_bands(random_bands)
         for named in (self.band, *self.random_bands):
@@ -87,25 +105,32 @@ class BandDataModule(LightningDataModule):
         self.warnings: list[str] = []
         """The warnings that reading the data gave."""
         self.val_limit: int | None = None
-        """Validate on a class-balanced subset of this many images."""
+        """Validate on a subset of this many images."""
+        self.val_left_out: Collection[str] = ()
+        """The ids of validation images that the model was trained on, which are not measured."""
 
     def setup(self, stage: str) -> None:
         # Here, since callbacks may copy the module in their own setup, before the module's.
         module = self.trainer and self.trainer.lightning_module
-        if agree_with := getattr(module, "agree_with", None):
-            agree_with(self, training=stage == "fit")
+        if match_data := getattr(module, "match_data", None):
+            match_data(self, training=stage == "fit")
 
     def default_to(
-        self, band: Band | str | None, size: int | None, fill: Fill, settings: Mapping[str, Any]
+        self,
+        band: Band | str | None,
+        size: int | None,
+        fill: tuple[float, ...],
+        settings: Mapping[str, Any] | None = None,
+        crop: CenterCrop | None = None,
     ) -> None:
         """Take a model's values for those not given here, and forget an earlier model's."""
-        given, own_band, own_fill = self._given
-        self.band = Band.parse(own_band or band or "full")
-        self.fill = fill if own_fill is None else own_fill
-        config = given.with_defaults(settings)
-        size = given.size or size or self._own_size
-        if (config, size) != (self.config, self.size):
-            self.config, self.size = config, size
+        self.band = Band.parse(self._own_band or band or "full")
+        self.fill = self.own_fill or fill
+        config = self._own_config.with_defaults(settings or {})
+        size = self._own_config.size or size or self._own_size
+        crop = replace(crop, size=size) if crop else CenterCrop(size)
+        if (config, crop) != (self.config, self._usual_crop):
+            self.config, self.size, self._usual_crop = config, size, crop
             vars(self).pop("splits", None)
             vars(self).pop("val_crop", None)
 
@@ -113,13 +138,13 @@ class BandDataModule(LightningDataModule):
     def splits(self) -> tuple[ImageSet, ImageSet]:
         with capture_warnings() as self.warnings:
             train, val = training_images(self.config, self.size, self.config.seed)
-        for doubt in self.warnings:
-            warn(doubt)
+        for message in self.warnings:
+            warn(message)
         return train if self.limit is None else train.subset(self.seed, self.limit), val
 
     @cached_property
     def val_crop(self) -> CenterCrop:
-        return evaluation_crop(self.config, self.splits[1], CenterCrop(self.size))
+        return evaluation_crop(self.config, self.splits[1], self._usual_crop)
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -159,6 +184,9 @@ class BandDataModule(LightningDataModule):
     def val_dataloader(self) -> DataLoader[Loaded]:
         _, world_size, accumulation = self._placement()
         images, seed = self.splits[1], self.config.seed
+        if self.val_left_out:
+            left_out = pc.is_in(images.ids, pa.array(list(self.val_left_out), pa.string()))
+            images = images.take(np.flatnonzero(~left_out.to_numpy(zero_copy_only=False)))
         if self.val_limit is not None:
             images = images.subset(seed, self.val_limit)
         return make_loader(

@@ -17,7 +17,9 @@ from lightning_freq.report.terminal import Progress
 from lightning_freq.store.metrics import EVALUATED, Logged, MetricsFile
 from lightning_freq.tracking.tracker import Tracker
 from lightning_freq.training.callback import BandEvaluation
-from lightning_freq.training.module import is_logged_step
+from lightning_freq.training.metrics import is_logged_step
+
+log = logging.getLogger(__name__)
 
 
 class RunLogger(Logger):
@@ -38,11 +40,11 @@ class RunLogger(Logger):
 
     @property
     def top1(self) -> float:
-        """After this launch's latest epoch, and −1 before its first."""
+        """The validation top-1 of this launch's latest epoch, or −1 before its first."""
         return self._evaluation.metrics.get("val/top1", -1.0)
 
     def log_hyperparams(self, params: Any, *arguments: Any, **options: Any) -> None:
-        """config.yaml holds them, and W&B has them from the start."""
+        """Do nothing: config.yaml holds the settings, and W&B has them from the start."""
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         if ranks.rank() == 0 and step is not None:
@@ -82,11 +84,8 @@ def check_finite(loss: float, step: int) -> None:
         )
 
 
-log = logging.getLogger(__name__)
-
-
 class RunProgress(Callback):
-    """Must come after the evaluation, whose result it prints."""
+    """Shows a bar and each epoch's result, and logs the speed. It must follow the evaluation."""
 
     def __init__(self, data: BandDataModule, evaluation: BandEvaluation) -> None:
         self._data, self._evaluation = data, evaluation

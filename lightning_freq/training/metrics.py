@@ -1,59 +1,60 @@
-"""RunningMeans over images and processes, in which each image counts exactly once."""
+"""The means that a `BandModule` logs, in which each image counts exactly once."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.data import DistributedSampler
 from torchmetrics import MeanMetric
 
+from lightning_freq.distributed import ranks
 
-class RunningMeans(nn.ModuleDict):
-    def __init__(self, *names: str) -> None:
-        # By default a mean drops NaN, which would hide a diverged run, and waits for the device.
-        super().__init__()
-        for name in names:
-            self[name] = MeanMetric("disable").set_dtype(torch.float64)
+Totals = Mapping[str, Sequence[float]]
+"""The sum and the count behind each mean."""
 
-    def _apply(self, *arguments: Any, **options: Any) -> Any:
-        """`bf16-true` casts the whole module, and a sum in 16 bits soon stops growing."""
-        super()._apply(*arguments, **options)
-        for name in self:
-            self._mean(name).set_dtype(torch.float64)
-        return self
 
-    def add(self, **values: Tensor) -> None:
+class RunningMeans:
+    """Named means over batches and processes. Adding to them never waits for the device.
+
+    It is not a module, since `bf16-true` would cast the sums, which then soon stop growing.
+    """
+
+    def __init__(self) -> None:
+        self._means: dict[str, Any] = {}
+        self._restored: Totals = {}
+
+    def add(self, values: Mapping[str, Tensor]) -> None:
         for name, value in values.items():
-            self._mean(name).update(value.detach().double())
+            dtype = torch.float32 if value.is_mps else torch.float64
+            if name not in self._means:
+                # By default a mean drops NaN, which would hide a diverged run, and waits to do so.
+                self._means[name] = MeanMetric("disable").set_dtype(dtype).to(value.device)
+            self._means[name].update(value.detach().to(dtype))
 
     def totals(self) -> dict[str, list[float]]:
-        """The sum and the count behind each mean, over all processes."""
-        totals = {}
-        for name in self:
-            with (mean := self._mean(name)).sync_context():
-                totals[name] = [float(mean.mean_value), float(mean.weight)]
+        """The totals over all processes. Every process must call it."""
+        own = {name: (m.mean_value.item(), m.weight.item()) for name, m in self._means.items()}
+        totals: dict[str, list[float]] = {}
+        for part in (self._restored, *ranks.gather(own)):
+            for name, (total, count) in part.items():
+                total_before, count_before = totals.get(name, (0.0, 0.0))
+                totals[name] = [total_before + total, count_before + count]
         return totals
 
-    def restore(self, totals: dict[str, list[float]]) -> None:
-        """Call this on one process only, since the processes' totals are added up."""
-        for name, (total, count) in totals.items():
-            self._mean(name).mean_value.fill_(total)
-            self._mean(name).weight.fill_(count)
+    def restore(self, totals: Totals) -> None:
+        """Go on from what `totals()` gave in an earlier launch."""
+        self._means, self._restored = {}, totals
 
-    @torch.inference_mode(False)  # Or a later fit could not add to the sums that this makes.
     def compute_and_reset(self, prefix: str) -> dict[str, Tensor]:
-        """The means since they were last taken, if there has been an update."""
+        """The means of what has been added since the last call."""
         totals = self.totals()
-        for name in self:
-            self._mean(name).reset()
+        self.restore({})
         return {
             prefix + name: torch.tensor(total / count, dtype=torch.float64)
             for name, (total, count) in totals.items()
             if count
         }
-
-    def _mean(self, name: str) -> Any:
-        return self[name]
 
 
 def without_padding(rows: Tensor, batch_idx: int, loader: Any) -> Tensor:
@@ -64,3 +65,10 @@ def without_padding(rows: Tensor, batch_idx: int, loader: Any) -> Tensor:
     last = batch_idx * loader.batch_size + len(rows) - 1
     is_repeat = last * sampler.num_replicas + sampler.rank >= len(sampler.dataset)  # type: ignore[arg-type]
     return rows[:-1] if is_repeat else rows
+
+
+def is_logged_step(trainer: Any, batch_idx: int) -> bool:
+    """Whether Lightning hands its loggers a row after this batch."""
+    has_stepped = (batch_idx + 1) % trainer.accumulate_grad_batches == 0 or trainer.is_last_batch
+    every = trainer.log_every_n_steps
+    return bool(has_stepped and every and trainer.global_step % every == 0)

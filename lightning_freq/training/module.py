@@ -1,7 +1,7 @@
-"""The LightningModule."""
+"""The LightningModule that trains a classifier through a band."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import partial
 from os import PathLike
@@ -20,29 +20,56 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 from lightning_freq.data.datamodule import BandDataModule, Batch
 from lightning_freq.errors import InputError
 from lightning_freq.fp32 import disable_tf32
+from lightning_freq.models.config import ModelConfig
 from lightning_freq.models.load import from_checkpoint, weights_file
-from lightning_freq.spectral import Band, BandFilter
+from lightning_freq.models.normalisation import per_channel
+from lightning_freq.spectral import Band, BandFilter, Fill
 from lightning_freq.store.checkpoints import VERSION_KEY, read_torch_file
 from lightning_freq.store.files import FORMAT_VERSION
 from lightning_freq.store.masks import arrays_in
-from lightning_freq.training.arguments import Network
+from lightning_freq.training.arguments import ClassifierArguments
+from lightning_freq.training.batches import LoaderBatches, labels_of
 from lightning_freq.training.config import recipe_from, recipe_of
-from lightning_freq.training.metrics import RunningMeans, without_padding
+from lightning_freq.training.metrics import RunningMeans, is_logged_step, without_padding
 from lightning_freq.training.optim import make_optimizer, peak_rate, rate_factor
 from lightning_freq.training.validation.loop import loop_loader
-from lightning_freq.training.weight_names import store_backbone_keys
+
+_BACKBONE = "classifier.backbone."
+# What a checkpoint knows of its model's data, beside the band and the normalisation.
+_LEARNT_FROM_DATA = ("classes", "crop_pct", "interpolation", "squash", "reading", "held_out")
 
 
 class BandModule(LightningModule):
     """Trains, validates and predicts with a classifier that sees its images through one band.
 
-    `model` is a name, as in `model.name`, or any module that gives logits. It gets pixels that
-    are normalised with `mean` and `std`; a module given without them gets pixels in [0, 1].
-    Further keywords are the recipe's `train.*` settings: `optimizer`, `lr`, `momentum`,
-    `weight_decay`, `warmup_epochs`, `label_smoothing`, `ema_decay` and `adversarial`.
+    A batch is an unfiltered `(images, labels)`, or comes from a `BandDataModule`. That also gives
+    the band, the size and the classes, where they are left out here.
 
-    A batch is unfiltered (pixels, labels), or comes from a `BandDataModule`. That also gives the
-    band, the size and the classes, where they are left out here.
+    Args:
+        model: A name, as in `model.name`, or any module that returns logits.
+        band: The filter that training, validation, testing and prediction go through.
+        num_classes: The outputs of a named model.
+        size: The side of the images.
+        mean: The mean that the network's input is normalised with, after the filter. A module
+            that is given without a normalisation gets pixels in [0, 1].
+        std: The deviation that goes with `mean`.
+        normalisation: In the place of those: "none" or "imagenet".
+        fill: The grey that a high-passed image sits on. By default the model's mean.
+        inputs: Whether your loader's floats are "pixels" or "normalised" with `mean` and `std`.
+            Floats within [0, 1] and uint8 images need no such word.
+        pretrained: Start a named model from its published weights.
+        compile: Train through `torch.compile`.
+        **recipe: The `train.*` settings `optimizer`, `lr`, `momentum`, `weight_decay`,
+            `warmup_epochs`, `label_smoothing`, `ema_decay` and `adversarial`.
+
+    Example:
+        >>> import torch
+        >>> from lightning.pytorch import Trainer
+        >>> network = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(16 * 16, 2))
+        >>> images = torch.utils.data.TensorDataset(torch.rand(8, 1, 16, 16), torch.arange(8) % 2)
+        >>> module = BandModule(network, "lp4", mean=0.13, std=0.31, optimizer="adamw")
+        >>> trainer = Trainer(max_epochs=1, enable_progress_bar=False, enable_model_summary=False)
+        >>> trainer.fit(module, torch.utils.data.DataLoader(images, batch_size=4))
     """
 
     def __init__(
@@ -52,8 +79,11 @@ class BandModule(LightningModule):
         *,
         num_classes: int | None = None,
         size: int | None = None,
-        mean: float | list[float] | tuple[float, ...] | None = None,
-        std: float | list[float] | tuple[float, ...] | None = None,
+        mean: Fill | None = None,
+        std: Fill | None = None,
+        normalisation: str | None = None,
+        fill: Fill | None = None,
+        inputs: str | None = None,
         pretrained: bool = False,
         compile: bool = False,
         **recipe: Any,
@@ -61,11 +91,22 @@ class BandModule(LightningModule):
         super().__init__()
         self.recipe = recipe_from(recipe)
         self.save_hyperparameters(recipe_of(asdict(self.recipe)))
-        self._network = Network(model, band, num_classes, size, mean, std, pretrained)
-        self.classifier = self._network.build()
-        store_backbone_keys(self)
-        self.train_means = RunningMeans("loss", "top1")
-        self.held_out_means = RunningMeans("loss", "top1", "top5")
+        config = ModelConfig(
+            pretrained=pretrained,
+            mean=per_channel("mean", mean),
+            std=per_channel("std", std),
+            normalisation=normalisation,
+            fill=per_channel("fill", fill),
+        )
+        self._arguments = ClassifierArguments(model, config, band, num_classes, size)
+        self.classifier = self._arguments.build()
+        self.loader_batches = LoaderBatches(
+            inputs, knows_normalisation=self._arguments.knows_normalisation
+        )
+        # The state dict has the backbone's own keys, so that it also loads without this package.
+        self.register_state_dict_post_hook(_to_backbone_keys)
+        self.register_load_state_dict_pre_hook(_from_backbone_keys)
+        self.train_means, self.held_out_means = RunningMeans(), RunningMeans()
         self._compile = compile
         self._compiled: Callable[[Tensor], Tensor] | None = None
 
@@ -103,9 +144,16 @@ class BandModule(LightningModule):
         """Logits for N×C×H×W pixels in [0, 1]. No filter is applied."""
         return self.classifier(pixels)
 
-    def agree_with(self, data: BandDataModule, *, training: bool) -> None:
-        """Give this module and its data module one band, size and fill."""
-        self.classifier = self._network.agree(self.classifier, data, training=training)
+    def match_data(self, data: BandDataModule, *, training: bool) -> None:
+        """Give this module and its data module one band, size and fill. The latter calls this."""
+        if training:
+            self.classifier = self._arguments.match_for_training(self.classifier, data)
+        else:
+            self._arguments.match_for_evaluation(self.classifier, data)
+
+    def setup(self, stage: str) -> None:
+        self.loader_batches.reset()
+        self.train_means, self.held_out_means = RunningMeans(), RunningMeans()
 
     def configure_callbacks(self) -> list[Callback]:
         decay = self.recipe.ema_decay
@@ -129,7 +177,7 @@ class BandModule(LightningModule):
     def on_train_start(self) -> None:
         schedule: Any = self.lr_schedulers()
         if schedule.last_epoch != self.global_step:
-            # A checkpoint of format 1 holds the step, and no schedule.
+            # The rate is a function of the step, so a checkpoint need not hold a schedule.
             schedule.last_epoch = self.global_step - 1
             schedule.step()
         # Only the training pass: attacks change their batch's size at every step.
@@ -147,12 +195,10 @@ class BandModule(LightningModule):
                 ).images
         logits = (self._compiled or self.classifier)(inputs.to(self.dtype)).float()
         if batch_idx == 0:
-            seen: dict[str, Any] = {"size": inputs.shape[-1], "outputs": logits.shape[1]}
-            if inputs.shape[1] == 1:
-                seen["grey"] = True
-            self.classifier.spec = replace(self.classifier.spec, **seen)
+            self._arguments.size = inputs.shape[-1]
+            self.classifier.spec = replace(self.classifier.spec, size=inputs.shape[-1])
         loss = F.cross_entropy(logits, labels, label_smoothing=self.recipe.label_smoothing)
-        self.train_means.add(loss=loss, top1=logits.argmax(1) == labels)
+        self.train_means.add({"loss": loss, "top1": logits.argmax(1) == labels})
         return loss
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
@@ -177,7 +223,9 @@ class BandModule(LightningModule):
     def predict_step(self, batch: Any, batch_idx: int = 0) -> Tensor:
         """Logits through the band, in full precision also where training is mixed."""
         with torch.autocast(self.device.type, enabled=False), disable_tf32():
-            return self(self._inputs(batch).to(self.dtype)).float()
+            inputs = self._inputs(batch)
+            self.loader_batches.check(self.classifier.spec.normalisation)
+            return self(inputs.to(self.dtype)).float()
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint[VERSION_KEY] = FORMAT_VERSION
@@ -185,36 +233,46 @@ class BandModule(LightningModule):
         checkpoint["masks"] = list(arrays_in(f"{self.band} {self.recipe}").values())
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """A Trainer's `ckpt_path` brings only weights, which must suit what this module is."""
+        """Refuse a `ckpt_path` whose weights were trained behind another filter or input."""
         stored, spec = checkpoint.get("model", {}), self.classifier.spec
-        for key in ("band", "mean", "std"):
+        fill = spec.fill or stored.get("fill")
+        for key, own in {
+            "band": spec.band,
+            "mean": spec.mean,
+            "std": spec.std,
+            "fill": fill,
+        }.items():
             # One mean stands for the same in every channel.
-            if np.any(np.asarray(stored.get(key, getattr(spec, key))) != getattr(spec, key)):
+            if np.any(np.asarray(stored.get(key, own)) != own):
                 raise InputError(
-                    f"the checkpoint has {key} {stored[key]}, and this module "
-                    f"{getattr(spec, key)}. Make it with BandModule.load_from_checkpoint."
+                    f"the checkpoint has {key} {stored[key]}, and this module {own}. Make it with "
+                    "BandModule.load_from_checkpoint."
                 )
-        kept = {key: stored[key] for key in ("reading", "held_out") if key in stored}
-        if self.trainer.state.fn != "fit" and kept:
-            self.classifier.spec = replace(spec, **kept)
-            if isinstance(data := getattr(self.trainer, "datamodule", None), BandDataModule):
-                self.agree_with(data, training=False)
+        self.classifier.spec = spec = replace(spec, fill=fill)
+        is_fitting = self.trainer.state.fn == "fit"
+        if not is_fitting:
+            learnt = {key: stored[key] for key in _LEARNT_FROM_DATA if key in stored}
+            self.classifier.spec = replace(spec, **learnt)
+            self._arguments.size = self._arguments.size or stored.get("size")
+        if isinstance(data := getattr(self.trainer, "datamodule", None), BandDataModule):
+            self.match_data(data, training=is_fitting)
 
     def _measure(self, batch: Any, batch_idx: int) -> None:
         loader, _ = loop_loader(self.trainer, None)
         logits, labels = self.predict_step(batch), self._labels(batch)
         logits, labels = (without_padding(rows, batch_idx, loader) for rows in (logits, labels))
+        loss = F.cross_entropy(logits, labels, reduction="none")
+        classes = labels if labels.ndim == 1 else labels.argmax(1)
         valid = ~logits.isnan().any(1)
-        top5 = logits.topk(min(5, logits.shape[1])).indices == labels[:, None]
-        self.held_out_means.add(
-            loss=F.cross_entropy(logits, labels, reduction="none"),
-            top1=(logits.argmax(1) == labels) & valid,
-            top5=top5.any(1) & valid,
-        )
+        top1 = logits.argmax(1) == classes
+        top5 = (logits.topk(min(5, logits.shape[1])).indices == classes[:, None]).any(1)
+        self.held_out_means.add({"loss": loss, "top1": top1 & valid, "top5": top5 & valid})
 
     def _log_training(self) -> None:
-        """The means since the last row, and the rate of the last step."""
-        if means := self.train_means.compute_and_reset("train/"):
+        """Log the means since the last row, and the rate of the last step."""
+        means = self.train_means.compute_and_reset("train/")
+        self.loader_batches.check(self.classifier.spec.normalisation)
+        if means:
             schedule: Any = self.lr_schedulers()
             rate = schedule.base_lrs[0] * schedule.lr_lambdas[0](self.global_step - 1)
             self.log_dict(means | {"train/lr": torch.tensor(rate, dtype=torch.float64)})
@@ -222,21 +280,21 @@ class BandModule(LightningModule):
     def _inputs(self, batch: Any) -> Tensor:
         if isinstance(batch, Batch):
             return batch.inputs
-        pixels = batch if isinstance(batch, Tensor) else _pair(batch)[0]
+        pixels = self.loader_batches.pixels(batch, self.classifier)
         return BandFilter(self.band, self.classifier.spec.fill_for(pixels.shape[1]))(pixels)
 
     def _labels(self, batch: Any) -> Tensor:
-        return batch.labels if isinstance(batch, Batch) else _pair(batch)[1].long()
+        return batch.labels if isinstance(batch, Batch) else labels_of(batch)
 
 
-def is_logged_step(trainer: Any, batch_idx: int) -> bool:
-    """Whether Lightning hands its loggers a row after this batch."""
-    has_stepped = (batch_idx + 1) % trainer.accumulate_grad_batches == 0 or trainer.is_last_batch
-    every = trainer.log_every_n_steps
-    return bool(has_stepped and every and trainer.global_step % every == 0)
+def _to_backbone_keys(_module: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
+    _rename(state, prefix + _BACKBONE, prefix)
 
 
-def _pair(batch: Any) -> Any:
-    if isinstance(batch, Mapping | Tensor):
-        raise InputError(f"the loader gives a {type(batch).__name__}: expected (pixels, labels).")
-    return batch
+def _from_backbone_keys(_module: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
+    _rename(state, prefix, prefix + _BACKBONE)
+
+
+def _rename(state: dict[str, Any], old: str, new: str) -> None:
+    moved = {key: state.pop(key) for key in list(state) if key.startswith(old)}
+    state.update({new + key.removeprefix(old): value for key, value in moved.items()})

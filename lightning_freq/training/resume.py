@@ -20,7 +20,6 @@ from lightning_freq.errors import InputError, Interrupted, RunError
 from lightning_freq.store.checkpoints import Checkpoint
 from lightning_freq.store.run_folder import RunFolder
 from lightning_freq.training.logging import RunLogger, check_finite
-from lightning_freq.training.position import loops_at
 
 
 class RunCheckpointIO(TorchCheckpointIO):
@@ -41,7 +40,8 @@ class RunCheckpointIO(TorchCheckpointIO):
             super().save_checkpoint(checkpoint, path, storage_options)
             return
         try:
-            check_finite(checkpoint["running_totals"]["loss"][0], checkpoint["global_step"])
+            loss, _ = checkpoint["running_totals"].get("loss", (0, 0))
+            check_finite(loss, checkpoint["global_step"])
             check_finite(_sum_of(checkpoint["state_dict"]), checkpoint["global_step"])
             self.checkpoints.save(checkpoint | {"run_id": self._run_id}, **storage_options)
         except (InputError, RunError) as error:
@@ -60,9 +60,10 @@ class RunCheckpointIO(TorchCheckpointIO):
 
 
 class Resuming(Callback):
-    """Saves when the next thing begins, by when every callback and logger has seen the last.
+    """Saves the run, restores its position, and seeds each step.
 
-    So it must be the first callback.
+    It saves at the start of the next batch or epoch, so that the checkpoint includes what all
+    callbacks and loggers did for the previous one. It must therefore be the first callback.
     """
 
     def __init__(
@@ -79,8 +80,8 @@ class Resuming(Callback):
         self._saved = epoch, step = checkpoint["epoch"], checkpoint["global_step"]
         self._best_top1 = checkpoint["best_top1"]
         data.start = epoch, step - epoch * data.steps_per_epoch
+        self._totals = checkpoint["running_totals"]
         if trainer.is_global_zero:
-            self._totals = checkpoint["running_totals"]
             self._skipped = data.skipped = checkpoint["skipped"]
         checkpoint["loops"] = self._loops(trainer, epoch, step)
 
@@ -163,5 +164,39 @@ class Resuming(Callback):
 
 
 def _sum_of(weights: dict[str, Any]) -> float:
-    """Not finite if the last step broke the weights, which no loss has shown yet."""
+    """The sum of the weights, which shows a last step that broke them before any loss does."""
     return float(sum(weight.sum() for weight in weights.values() if weight.is_floating_point()))
+
+
+def loops_at(trainer: Trainer, epoch: int, step: int, steps_per_epoch: int) -> dict[str, Any]:
+    """The loops of a Trainer that has finished `epoch` epochs and `step` optimiser steps.
+
+    If the steps fill one more epoch, that epoch's validation and end are still to come.
+
+    This is Lightning's private state. Lightning counts each process's batches, which would tie a
+    run to its number of devices, so the state is written from (epoch, step) alone.
+    tests/training/test_resume.py fails when Lightning changes this layout or its meaning.
+    """
+    done, accumulation = step - epoch * steps_per_epoch, trainer.accumulate_grad_batches
+    fills_epoch = done == steps_per_epoch
+    owes_validation = fills_epoch and trainer.enable_validation
+    epochs = _counts(epoch + (done > 0), epoch)
+    batches = {"total": _counts(step * accumulation), "current": _counts(done * accumulation)}
+    validation = {"total": _counts(int(owes_validation), 0), "current": _counts(0)}
+    steps = {"total": {"ready": step, "completed": step}, "current": {}}
+    return {
+        "fit_loop": {
+            "epoch_progress": {"total": epochs, "current": epochs},
+            "epoch_loop.state_dict": {"_batches_that_stepped": step - owes_validation},
+            "epoch_loop.batch_progress": batches | {"is_last_batch": fills_epoch},
+            "epoch_loop.val_loop.batch_progress": validation | {"is_last_batch": False},
+            "epoch_loop.automatic_optimization.optim_progress": {
+                "optimizer": {"step": steps, "zero_grad": {"total": {}, "current": {}}}
+            },
+        }
+    }
+
+
+def _counts(begun: int, ended: int | None = None) -> dict[str, int]:
+    ended = begun if ended is None else ended
+    return {"ready": begun, "started": begun, "processed": ended, "completed": ended}

@@ -12,8 +12,10 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from lightning_freq import (
     BandDataModule,
+    BandEvaluation,
     BandModule,
     InputError,
+    analyze,
     evaluate,
     load_classifier,
     load_config,
@@ -173,3 +175,130 @@ def test_a_module_that_was_validated_can_then_be_fitted():
     before = trainer.validate(module, loader)[0]["val/loss"]
     trainer.fit(module, loader, loader)
     assert trainer.callback_metrics["val/loss"] < before
+
+
+def grey_network(seed=0):
+    torch.manual_seed(seed)
+    layers = nn.Conv2d(1, 4, 3), nn.Tanh(), nn.AdaptiveAvgPool2d(4), nn.Flatten()
+    return nn.Sequential(*layers, nn.Linear(64, 3))
+
+
+def watch_inputs(network):
+    seen = []
+    network.register_forward_pre_hook(lambda _, given: seen.append(given[0].detach().clone()))
+    return seen
+
+
+def loader_of(images, labels=None, batch_size=4):
+    labels = torch.arange(len(images)) % 3 if labels is None else labels
+    return DataLoader(TensorDataset(images, labels), batch_size)
+
+
+@pytest.mark.parametrize("source", ["loader", "data module"])
+def test_a_grey_network_is_trained_reloaded_and_measured_in_one_channel(stripes, source):
+    network, images = grey_network(), torch.rand(8, 1, 32, 32)
+    bands = BandEvaluation(bands=["hp8"], attack={"steps": 1, "bands": ["full"]})
+    trainer = Trainer(max_epochs=1, callbacks=[bands], **tiny.QUIET)
+    module = BandModule(network, "hp2", mean=0.13, std=0.31)
+    if source == "loader":
+        trainer.fit(module, loader_of(images), loader_of(images))
+    else:
+        trainer.fit(module, BandDataModule(stripes, batch_size=24))
+    assert bands.metrics["val/top1"] == pytest.approx(trainer.callback_metrics["val/top1"])
+    assert bands.records.info.band == "hp2"
+    trainer.save_checkpoint("grey.ckpt")
+    loaded = BandModule.load_from_checkpoint("grey.ckpt", model=grey_network(1))
+    assert loaded.classifier.spec.grey
+    filtered = torch.tensor(reference.band_filter(images, "hp2", 0.13)).float()
+    expected = network((filtered - 0.13) / 0.31)
+    (found,) = Trainer(**tiny.QUIET).predict(loaded, loader_of(images, batch_size=8))
+    torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
+
+
+def test_a_colour_network_gets_three_channels_of_grey_images_in_every_batch():
+    seen = watch_inputs(network := tiny.network())
+    module = BandModule(network, "hp2", normalisation="imagenet")
+    Trainer(max_epochs=1, **tiny.QUIET).fit(module, loader_of(torch.rand(12, 1, 16, 16)))
+    assert {inputs.shape[1] for inputs in seen} == {3}
+    assert not module.classifier.spec.grey
+
+
+@pytest.mark.parametrize("given_to", ["module", "data"])
+def test_the_fill_of_training_is_that_of_every_later_measurement(stripes, given_to):
+    fills = {given_to: {"fill": 0.2}}
+    module = BandModule(tiny.network(classes=3), "hp4", **fills.get("module", {}))
+    trainer = Trainer(max_steps=1, **tiny.QUIET)
+    trainer.fit(module, BandDataModule(stripes, batch_size=8, **fills.get("data", {})))
+    trainer.save_checkpoint("own.ckpt")
+    seen = watch_inputs(network := tiny.network(classes=3))
+    loaded = BandModule.load_from_checkpoint("own.ckpt", model=network)
+    for later, file in ((loaded, None), (BandModule(network, "hp4"), "own.ckpt")):
+        Trainer(**tiny.QUIET).validate(later, BandDataModule(stripes), ckpt_path=file)
+        assert seen[-1].mean() == pytest.approx(0.2, abs=1e-5)
+    analyze(loaded, stripes, bands=["hp4"])
+    assert seen[-1].mean() == pytest.approx(0.2, abs=1e-5)
+
+
+def test_two_different_fills_are_refused(stripes):
+    data = BandDataModule(stripes, batch_size=8, fill=0.3)
+    with pytest.raises(InputError, match=r"fill \(0.2,\), and its data module \(0.3,\)"):
+        Trainer(max_steps=1, **tiny.QUIET).fit(BandModule(tiny.network(), fill=0.2), data)
+
+
+def test_a_checkpoint_records_how_its_data_was_read(stripes):
+    data = BandDataModule(stripes, batch_size=8, size=16, crop_pct=0.5, alpha="white", seed=3)
+    trainer = Trainer(max_steps=1, **tiny.QUIET)
+    trainer.fit(BandModule(tiny.network(classes=3)), data)
+    trainer.save_checkpoint("own.ckpt")
+    later = BandDataModule(stripes)
+    loaded = BandModule.load_from_checkpoint("own.ckpt", model=tiny.network(classes=3))
+    Trainer(**tiny.QUIET).validate(loaded, later)
+    assert (later.config.alpha, later.config.seed, later.val_crop) == ("white", 3, data.val_crop)
+
+
+def test_outputs_without_names_are_not_matched_to_fewer_classes(stripes):
+    with pytest.raises(InputError, match="3 classes, and the model 4 outputs"):
+        Trainer(**tiny.QUIET).validate(BandModule(tiny.network()), BandDataModule(stripes))
+
+
+LEVELS = torch.randint(256, (8, 3, 8, 8), generator=torch.Generator().manual_seed(0)).byte()
+HALF = {"mean": 0.5, "std": 0.5}
+
+
+@pytest.mark.parametrize(
+    ("images", "options"),
+    [
+        (LEVELS, HALF),
+        (LEVELS / 255, HALF),
+        (LEVELS / 127.5 - 1, HALF | {"inputs": "normalised"}),
+    ],
+)
+def test_each_form_of_the_same_images_is_normalised_once(images, options):
+    seen = watch_inputs(network := tiny.network())
+    module = BandModule(network, "hp2", **options)
+    Trainer(max_steps=1, **tiny.QUIET).fit(module, loader_of(images, batch_size=8))
+    expected = (reference.band_filter(LEVELS / 255, "hp2", 0.5) - 0.5) / 0.5
+    assert abs(seen[-1].numpy() - expected).max() < 1e-5
+
+
+@pytest.mark.parametrize("stage", ["fit", "validate", "predict"])
+@pytest.mark.parametrize(
+    ("images", "options", "message", "choice"),
+    [
+        (LEVELS, {}, 'normalisation="none"', {"normalisation": "none"}),
+        (LEVELS / 127.5 - 1, {}, 'inputs="normalised", mean=', HALF | {"inputs": "normalised"}),
+        (LEVELS / 250, HALF, 'inputs="pixels"', {"inputs": "pixels"}),
+        # Bright images, of which only the last batch shows that they are normalised.
+        (torch.cat([LEVELS / 255, LEVELS / 255 - 0.3]), HALF, "unknown", {"inputs": "normalised"}),
+        (LEVELS.float(), HALF, "Divide them by 255", None),
+    ],
+)
+def test_images_of_unknown_meaning_are_refused(stage, images, options, message, choice):
+    def run(**options):
+        trainer = Trainer(max_epochs=1, **tiny.QUIET)
+        getattr(trainer, stage)(BandModule(tiny.network(), **options), loader_of(images))
+
+    with pytest.raises(InputError, match=message):
+        run(**options)
+    if choice:
+        run(**options | choice)

@@ -5,7 +5,7 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch.utils.data import DataLoader
 
-from lightning_freq.training.position import loops_at
+from lightning_freq.training.resume import loops_at
 from tests import tiny
 
 STEPS, ACCUMULATION = 3, 2
