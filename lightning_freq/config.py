@@ -1,25 +1,27 @@
 """Assembles the parts' own config dataclasses, and loads them."""
 
+import copy
 import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import InitVar, asdict, dataclass, field, is_dataclass, replace
 from functools import cache
 from pathlib import Path
-from typing import Any, cast, get_type_hints
+from typing import Any, get_type_hints
 
 import yaml
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 
 from lightning_freq.data.config import DataConfig
 from lightning_freq.distributed.config import TrainerConfig
 from lightning_freq.effects import MeasuringOnly, NoEffect, TrainingOnly
-from lightning_freq.errors import InputError, check_range, nearest
+from lightning_freq.errors import InputError, check_range, first_line, nearest
 from lightning_freq.evaluation.config import AttackConfig, EvalConfig
 from lightning_freq.models.config import ModelConfig
 from lightning_freq.models.user_code import as_untrusted
 from lightning_freq.parsing import (
     ARGS,
+    Section,
     Setting,
     convert,
     flatten,
@@ -33,15 +35,8 @@ from lightning_freq.store.masks import pinned
 from lightning_freq.tracking.tracker import WandbConfig
 from lightning_freq.training.config import TrainConfig
 
-_PATH_KEYS = ("out", "data.path", "data.labels", "data.class_map", "model.checkpoint")
-_CHOICE_KEYS = (
-    *("attack.method", "attack.placement", "train.adversarial.method", "train.optimizer"),
-    *("trainer.accelerator", "trainer.precision", "wandb.mode", "data.builtin"),
-    *("attack.norm", "attack.loss", "data.alpha", "data.augmentation"),
-    "model.normalisation",
-)
 _WRITTEN_BESIDE_A_RUN = ("run.json", "study.json", "checkpoints/last.ckpt")
-_RENAMED = {"trainer.max_epochs": "train.epochs", "model": "model.name", "data": "data.path"}
+_HINTS = {"trainer.max_epochs": "train.epochs", "model": "model.name", "data": "data.path"}
 
 
 @dataclass(frozen=True)
@@ -98,47 +93,34 @@ def find_file(name: str, folder: str) -> Path:
 
 
 def build(settings: Sequence[Setting]) -> Config:
-    """Later settings win. Each is checked alone first, so that an error names its origin."""
-    settings = pinned(settings)
+    """Later settings win. Each is checked alone first, so that an error can name its file."""
+    settings = [setting for setting in pinned(settings) if not _is_empty_section(setting)]
     # The largest budget depends on the norm, so the two are checked together.
     norm = {one.key: _checked_value(one, {}) for one in settings if one.key == "attack.norm"}
-    values = {one.key: _checked_value(one, norm) for one in settings if _is_set(one)}
-    arguments = {key: values.pop(key) for key in list(values) if key.startswith(ARGS)}
-    config = _assemble(values)
-    for key, origin in {key: origin for key, _, origin in settings}.items():
-        if key in values and _is_a_runs_file(origin):
-            config = with_values(config, {key: as_untrusted(key, values[key])})
+    tree, from_runs = copy.deepcopy(_schema()), {}
+    for setting in settings:
+        value = _checked_value(setting, norm)
+        try:
+            OmegaConf.update(tree, setting.key, _escaped(value), merge=False)
+        except (ValueError, TypeError, IndexError) as error:
+            raise InputError(f"{setting.key}: {first_line(error)}") from error
+        from_runs.pop(setting.key, None)
+        if _is_a_runs_file(setting.source_file) and not setting.key.startswith(ARGS):
+            from_runs[setting.key] = as_untrusted(setting.key, value)
+    config = with_values(OmegaConf.to_object(tree), from_runs)
     # A preset holds defaults, and not the user's choices.
-    given = [key for key, _, origin in settings if Path(origin).parent != shipped("conf")]
-    return replace(
-        config,
-        model=replace(config.model, args=_nested(arguments)),
-        data=replace(config.data, given=_keys_in("data.", given)),
-        attack=replace(config.attack, given=_keys_in("attack.", given)),
-    )
+    given = [one.key for one in settings if Path(one.source_file).parent != shipped("conf")]
+    for name, section in vars(config).items():
+        if isinstance(section, Section):
+            keys = [key.partition(".")[2] for key in given if key.startswith(f"{name}.")]
+            config = with_values(config, {f"{name}.given": frozenset(keys)})
+    return config
 
 
-def _keys_in(section: str, keys: Sequence[str]) -> frozenset[str]:
-    return frozenset(key.removeprefix(section) for key in keys if key.startswith(section))
-
-
-def _is_a_runs_file(origin: str) -> bool:
-    """Settings that came with a run are a record of it, and not the word of the user."""
-    folder = Path(origin).parent
-    return bool(origin) and any((folder / name).exists() for name in _WRITTEN_BESIDE_A_RUN)
-
-
-def _nested(arguments: dict[str, Any]) -> dict[str, Any]:
-    root: dict[str, Any] = {}
-    for key, value in arguments.items():
-        if inner := next((other for other in arguments if other.startswith(f"{key}.")), None):
-            raise InputError(f"{key} and {inner} are both set. Leave one of them out.")
-        *sections, name = key.removeprefix(ARGS).split(".")
-        place = root
-        for section in sections:
-            place = place.setdefault(section, {})
-        place[name] = value
-    return root
+def _is_a_runs_file(file: str) -> bool:
+    """Whether this file is a record of a run. It may come from anyone, so it cannot name code."""
+    folder = Path(file).parent
+    return bool(file) and any((folder / name).exists() for name in _WRITTEN_BESIDE_A_RUN)
 
 
 def with_values(section: Any, values: dict[str, Any]) -> Any:
@@ -163,66 +145,84 @@ def key_types(section: type = Config, prefix: str = "") -> Iterator[tuple[str, A
             yield prefix + name, kind
 
 
-def _is_set(setting: Setting) -> bool:
+def _is_empty_section(setting: Setting) -> bool:
     """A section whose lines are all commented out sets nothing."""
-    keys = [ARGS, *dict(key_types())]
-    is_section = any(key.startswith(f"{setting.key}.") for key in keys)
-    return not (is_section and setting.origin and setting.value == "")
+    is_section = any(key.startswith(f"{setting.key}.") for key in (ARGS, *_types()))
+    return is_section and bool(setting.source_file) and setting.value == ""
 
 
 def _checked_value(setting: Setting, beside: dict[str, Any]) -> Any:
-    key, text, origin = setting
-    types = _types()
-    where = f"{origin}: " if origin else ""
-    if f"{key}.".startswith(ARGS):
-        return _argument(key, text, where)
-    if key not in types:
-        same_ending = [known for known in types if known.rpartition(".")[2] == key.split(".")[-1]]
-        hint = nearest(key, same_ending) or nearest(_RENAMED.get(key, key), types)
-        hint = hint or "".join(nearest(known, types) for known in same_ending[:1])
-        raise InputError(f'{where}"{key}" is not a setting.{hint}')
-    if key in _PATH_KEYS and text == "~" and not origin:
-        text = "~/"  # On the command line this is the home folder, and not YAML's null.
-    if key in _CHOICE_KEYS:
-        text = [str(item).lower() for item in text] if isinstance(text, list) else text.lower()
+    key, text, file = setting
     try:
-        value = convert(text, types[key])
-    except ValueError as error:
-        raise InputError(f"{where}{key}={text}: {error}.") from error
-    try:
-        _literal(value)
-        with_values(Config(), beside | {key: value})
+        if f"{key}.".startswith(ARGS):
+            return _argument(key, text)
+        if key not in _types():
+            raise InputError(f'"{key}" is not a setting.{_hint(key)}')
+        if text == "~" and not file and _types()[key] == str | None:
+            text = "~/"  # On the command line this is the home folder, and not YAML's null.
+        try:
+            value = convert(text, _types()[key])
+        except ValueError as error:
+            raise InputError(f"{key}={text}: {error}.") from error
+        return _accepted(key, value, beside)
     except InputError as error:
-        named = str(error).startswith(key)
-        raise InputError(f"{where}{'' if named else f'{key}: '}{error}") from error
-    return value
+        where = [file] if file else []
+        if not str(error).lstrip('"').startswith(key):
+            where.append(key)
+        raise InputError(": ".join([*where, str(error)])) from error
 
 
-def _argument(key: str, text: str, where: str) -> Any:
+def _accepted(key: str, value: Any, beside: dict[str, Any]) -> Any:
+    """The value if its section takes it, or else in lower case, as in attack.method=FPGD."""
+    errors = []
+    for spelling in (value, _in_lower_case(value)):
+        try:
+            with_values(Config(), beside | {key: spelling})
+        except InputError as error:
+            errors.append(error)
+        else:
+            return spelling
+    raise errors[0]
+
+
+def _in_lower_case(value: Any) -> Any:
+    """Only single words change, so a path or the name of some code stays as it is."""
+    if isinstance(value, list):
+        return [_in_lower_case(item) for item in value]
+    return value.lower() if isinstance(value, str) and re.fullmatch(r"[\w-]+", value) else value
+
+
+def _hint(key: str) -> str:
+    known = _types()
+    same_ending = [each for each in known if each.split(".")[-1] == key.split(".")[-1]]
+    hint = nearest(key, same_ending) or nearest(_HINTS.get(key, key), known)
+    return hint or (nearest(same_ending[0], known) if same_ending else "")
+
+
+def _argument(key: str, text: str) -> Any:
     if not re.fullmatch(r"\w+(\.\w+)*", key[len(ARGS) :]):
-        raise InputError(f'{where}"{key}": expected one argument, as in {ARGS}width=64.')
+        raise InputError(f'"{key}": expected one argument, as in {ARGS}width=64.')
     try:
         return untyped(text)
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{where}{key}={text}: its quotes or brackets cannot be read.") from error
-
-
-def _assemble(values: dict[str, Any]) -> Config:
-    given = OmegaConf.create()
-    for key, value in values.items():
-        OmegaConf.update(given, key, _literal(value))
-    return cast(Config, OmegaConf.to_object(OmegaConf.merge(_schema(), given)))
+        raise InputError(f"{key}={text}: its quotes or brackets cannot be read.") from error
 
 
 @cache
-def _schema() -> Any:
-    return OmegaConf.structured(Config)
+def _schema() -> DictConfig:
+    """The defaults, made writable: OmegaConf 2.3 refuses any change to a frozen dataclass."""
+    schema = OmegaConf.structured(Config)
+    nodes = [schema]
+    for node in nodes:
+        OmegaConf.set_readonly(node, False)
+        nodes += [child for child in node.values() if isinstance(child, DictConfig)]
+    return schema
 
 
-def _literal(value: Any) -> Any:
+def _escaped(value: Any) -> Any:
     """OmegaConf would expand `${…}` in a path, and take `???` for a missing value."""
     if isinstance(value, list):
-        return [_literal(item) for item in value]
+        return [_escaped(item) for item in value]
     if value == "???":
         raise InputError('"???" is not a value.')
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value

@@ -60,7 +60,8 @@ def first_line(error: BaseException) -> str:
 
 def check_choice(key: str, value: str, valid: Collection[str]) -> None:
     if value not in valid:
-        raise InputError(f'{key} "{value}": expected {", ".join(valid)}.{nearest(value, valid)}')
+        hint = nearest(value, valid) or nearest(str(value).lower(), valid)
+        raise InputError(f'{key} "{value}": expected {", ".join(valid)}.{hint}')
 
 
 def check_range(key: str, value: float | None, low: float, high: float, hint: str = "") -> None:
@@ -89,7 +90,10 @@ def ask(problem: str, choices: Mapping[str, str]) -> InputError:
 def _as_keywords(typed: str) -> str:
     keywords = []
     for setting in shlex.split(typed):
-        key, _, value = setting.partition("=")
-        is_number = re.fullmatch(r"[\d./…]+", value)
-        keywords.append(f"{key.rpartition('.')[2]}={value if is_number else json.dumps(value)}")
+        key, _, text = setting.partition("=")
+        name, value = key.rpartition(".")[2], json.dumps(text, ensure_ascii=False)
+        if text in ("true", "false") or re.fullmatch(r"[\d./]*[\d…]", text):
+            value = text.capitalize()
+        is_argument = key.startswith("model.args.")
+        keywords.append(f'args={{"{name}": {value}}}' if is_argument else f"{name}={value}")
     return ", ".join(keywords)

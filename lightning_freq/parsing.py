@@ -35,7 +35,7 @@ class Setting(NamedTuple):
     key: str
     value: Any
     """Text, or a list of texts."""
-    origin: str = ""
+    source_file: str = ""
     """The file that it comes from, or "" for the command line."""
 
 

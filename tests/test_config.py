@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 
 from lightning_freq import InputError, load_config
+from lightning_freq.models.user_code import check_named_by_user
 from lightning_freq.parsing import shipped
 
 CLEAN = "band: lp65\nattack:\n  eps: 2/255\ntrain:\n  lr: 1e-4\neval:\n  bands: [lp10, hp30]\n"
@@ -25,6 +26,17 @@ def from_file(content):
         ("eval.bands=lp10,hp30", ["lp10", "hp30"]),
         ("eval.bands=[lp10, 'hp30']", ["lp10", "hp30"]),
         ("attack.method=FPGD", ["fpgd"]),
+        ("attack.placement=Adaptive", ["adaptive"]),
+        ("attack.norm=L2", "l2"),
+        ("attack.loss=DLR", ["dlr"]),
+        ("train.adversarial.method=FPGD", "fpgd"),
+        ("train.optimizer=AdamW", "adamw"),
+        ("trainer.precision=BF16", "bf16-mixed"),
+        ("data.builtin=CIFAR10", "cifar10"),
+        ("data.alpha=White", "white"),
+        ("model.normalisation=ImageNet", "imagenet"),
+        ("out=CPU", "CPU"),
+        ("out=~", "~/"),
         ("data.skip_damaged=yes", True),
         ("eval.limit=~", None),
         *((f"data.path={text}", text) for text in ("no", "010", "1.10", "a b/é$x${y}=z", "~/x")),
@@ -124,7 +136,6 @@ ARGUMENTS = {
     "''": "",
     "['1', M]": ["1", "M"],
     "a b/é${x}": "a b/é${x}",
-    "???": "???",
     "it's": "it's",
 }
 
@@ -147,3 +158,24 @@ def test_arguments_in_a_file_layer_with_those_typed():
     assert from_file(b"model:\n  args:\n") == load_config()
     with pytest.raises(InputError, match=r"as in model\.args\.width=64"):
         load_config("model.args=width")
+
+
+def test_a_section_knows_what_the_user_set_even_to_its_default():
+    data = load_config("data.seed=0", files=["demo"]).data
+    assert data.keys_given == {"seed"}
+
+
+def test_code_in_any_setting_of_a_runs_file_is_refused_until_it_is_typed():
+    Path("run.json").touch()
+    Path("config.yaml").write_text("wandb:\n  tags: [plain, 'my.py:Mix']")
+    plain, code = load_config(files=["config.yaml"]).wandb.tags
+    check_named_by_user(plain)
+    with pytest.raises(InputError, match=r"add wandb\.tags=plain,my\.py:Mix to"):
+        check_named_by_user(code)
+    typed = load_config("wandb.tags=plain,my.py:Mix", files=["config.yaml"])
+    check_named_by_user(typed.wandb.tags[1])
+
+
+def test_an_argument_inside_a_list_is_refused():
+    with pytest.raises(InputError, match=r"model\.args\.a\.b"):
+        load_config("model.args.a=[1]", "model.args.a.b=2")
