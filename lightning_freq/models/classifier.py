@@ -45,6 +45,8 @@ class ModelSpec:
     """The fingerprint of the images that its training held out, if it drew a split."""
     fill: tuple[float, ...] | None = None
     """The grey that a high-passed image sits on, where it was chosen."""
+    bgr: bool = False
+    """The backbone takes its channels in reverse order, after the normalisation."""
 
     @property
     def normalisation(self) -> Normalisation:
@@ -123,6 +125,8 @@ class Classifier(nn.Module):
         inputs = (pixels - self.mean).div_(self.std)
         if self.spec.grey:
             inputs = with_channels(inputs, 1)
+        if self.spec.bgr:
+            inputs = inputs.flip(1)
         layout = torch.channels_last if self.channels_last else torch.contiguous_format
         dtype = weight_dtype(self.backbone) or inputs.dtype
         logits = _logits(self.backbone(inputs.to(dtype).contiguous(memory_format=layout)), inputs)
@@ -188,9 +192,10 @@ def count_outputs(classifier: Classifier, pixels: Tensor, described: str = "") -
 
 
 def fit_to(classifier: Classifier, pixels: Tensor, described: str = "") -> int:
-    """Note the outputs in its spec, and whether it is grey. Returns the channels that it takes.
+    """Try the classifier on the pixels, and record its outputs and greyness in its spec.
 
-    Those are the images' own if it can, and otherwise the other of grey and colour.
+    Returns the number of channels that it takes: the images' own if that works, and otherwise
+    three for grey images or one for coloured ones.
     """
     spec, own = classifier.spec, pixels.shape[1]
     options = [own, 4 - own] if own in (1, 3) else [own]

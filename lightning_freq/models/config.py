@@ -1,7 +1,9 @@
+"""The `model` settings."""
+
 from dataclasses import dataclass, field
 from typing import Any
 
-from lightning_freq.effects import ByContent, TrainingOnly
+from lightning_freq.effects import ByContent, NoEffect, TrainingOnly
 from lightning_freq.errors import InputError, check_choice, check_range
 from lightning_freq.models.normalisation import IMAGENET, NONE, Normalisation, per_channel
 from lightning_freq.models.user_code import check_named_by_user, is_code  # noqa: F401
@@ -27,15 +29,18 @@ class ModelConfig:
     """The normalisation deviation of each channel, or one for all."""
     weights: ByContent[str | None] = None
     """Which weights to take where `model.checkpoint` holds several, by their key in the file,
-    such as `state_dict`. By default the averaged ones."""
+    such as `state_dict` or `state_dict_ema`."""
     args: ByContent[dict[str, Any]] = field(default_factory=dict)
     """A keyword argument for your factory, or for timm's or torchvision's."""
     normalisation: str | None = None
     """In the place of `mean` and `std`: `none` for a network that takes pixels in [0, 1],
-    `imagenet`, or `published` for that of the architecture's published weights."""
+    `imagenet`, or `published` for that of the architecture's published weights. A weight file, your
+    own code and an exported program need one or the other."""
     fill: list[float] | None = None
     """The grey that a high-passed image sits on. By default the model's mean. Where that is 0, it
     is ImageNet's mean, or 0.5 for grey images."""
+    edited_code: NoEffect[str] = "refuse"
+    """`accept` loads a run's weights into your code although that was edited after the training."""
 
     def __post_init__(self) -> None:
         hint = " Pixels are in [0, 1]. Divide them by 255."
@@ -44,6 +49,7 @@ class ModelConfig:
             object.__setattr__(self, name, values or None)
             for value in values or ():
                 check_range(f"model.{name}", value, low, high, hint if value > high else "")
+        check_choice("model.edited_code", self.edited_code, ("refuse", "accept"))
         if self.normalisation is not None:
             check_choice("model.normalisation", self.normalisation, _NORMALISATIONS)
             if self.mean or self.std:
@@ -56,8 +62,8 @@ class ModelConfig:
         if self.normalisation == "published":
             if published is None:
                 raise InputError(
-                    "model.normalisation=published, but this architecture has no published "
-                    "weights. Give none, imagenet, or model.mean and model.std."
+                    "model.normalisation=published, but none is published for this architecture. "
+                    "Give none, imagenet, or model.mean and model.std."
                 )
             return published
         if self.normalisation is not None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from lightning_freq.errors import InputError, warn
+from lightning_freq.errors import InputError, ask, warn
 from lightning_freq.models.classifier import (
     RECIPE_CROP_PCT,
     RECIPE_SIZE,
@@ -18,13 +18,25 @@ from lightning_freq.models.classifier import (
     check_runs_at,
 )
 from lightning_freq.models.config import ModelConfig
-from lightning_freq.models.normalisation import IMAGENET, ask_for_normalisation, per_channel
+from lightning_freq.models.normalisation import (
+    IMAGENET,
+    Normalisation,
+    ask_for_normalisation,
+    per_channel,
+)
 from lightning_freq.models.providers.base import Loader, Options, as_grey
 from lightning_freq.models.providers.registry import loader_for
 from lightning_freq.models.providers.timm import Timm, is_timm_name
 from lightning_freq.models.user_code import as_untrusted, is_code
 from lightning_freq.models.weight_files import read_weight_file
-from lightning_freq.models.weights import choose_weights, fill, fitted, tensors_of, unwrapped
+from lightning_freq.models.weights import (
+    choose_weights,
+    fitted,
+    load_weights,
+    recorded_normalisation,
+    tensors_of,
+    unwrapped,
+)
 from lightning_freq.store.checkpoints import VERSION_KEY, Checkpoint
 from lightning_freq.store.run_folder import RunFolder
 
@@ -36,17 +48,44 @@ def load_classifier(
     architecture: str | None = None,
     *,
     size: int | None = None,
-    mean: Sequence[float] | None = None,
-    std: Sequence[float] | None = None,
+    mean: float | Sequence[float] | None = None,
+    std: float | Sequence[float] | None = None,
     normalisation: str | None = None,
+    fill: float | Sequence[float] | None = None,
     weights: str | None = None,
     args: Mapping[str, Any] | None = None,
+    edited_code: str = "refuse",
 ) -> Classifier:
-    """A classifier in eval mode that takes pixels in [0, 1]. It has no filter inside.
+    """Load a classifier: a module in eval mode that takes pixels in [0, 1], with no filter inside.
 
-    `source` is the name of a pretrained model, a run folder, a checkpoint, or a weights file for
-    the model named by `architecture`. Names and keywords are those of the `model` settings. The
-    result's `spec` gives its size, crop, normalisation, classes and training band.
+    Published weights and our own runs record their normalisation. Anything else needs `mean` and
+    `std`, or `normalisation`.
+
+    Args:
+        source: The name of a model, a run folder, a checkpoint, or a file of weights.
+        architecture: The model that a file's weights are for: a timm name, `torchvision:NAME`,
+            `transformers:NAME` or `FILE.py:FACTORY`. A run needs it only if that is your own code.
+        size: The side of the input in pixels. By default the model's own, or else 224.
+        mean: What the network's training subtracted from pixels in [0, 1]: one value, or one for
+            each channel.
+        std: What it then divided them by.
+        normalisation: In the place of those two: "none", "imagenet", or "published" for that of
+            the architecture's published weights.
+        fill: The grey that a high-passed image sits on. By default the mean.
+        weights: The key of the weights to take, where the file holds several sets.
+        args: Keyword arguments for whatever builds the architecture.
+        edited_code: "accept" loads a run into code that was edited after the training.
+
+    Returns:
+        The classifier. Its `backbone` is the network, and its `spec` gives the size, crop,
+        normalisation, classes and training band.
+
+    Example:
+        >>> import timm, torch
+        >>> torch.save(timm.create_model("test_resnet", num_classes=3).state_dict(), "mine.pth")
+        >>> classifier = load_classifier("mine.pth", "test_resnet", size=32, mean=0.5, std=0.25)
+        >>> classifier(torch.rand(2, 3, 32, 32)).shape
+        torch.Size([2, 3])
     """
     is_path = architecture or not isinstance(source, str)
     config = ModelConfig(
@@ -55,8 +94,10 @@ def load_classifier(
         mean=per_channel("mean", mean),
         std=per_channel("std", std),
         normalisation=normalisation,
+        fill=per_channel("fill", fill),
         weights=weights,
         args=dict(args or {}),
+        edited_code=edited_code,
     )
     return load_configured(config, size)
 
@@ -65,46 +106,78 @@ def load_configured(
     config: ModelConfig, size: int | None, data_size: Callable[[], int] = lambda: RECIPE_SIZE
 ) -> Classifier:
     """`data_size` is asked where neither the user nor the model gives a size."""
-    name, path = config.name, config.checkpoint
-    if path is None and name is not None and _is_file_name(name):
-        name, path = None, name
-    file, content = None, None
-    if path is not None:
-        content = read_weight_file(file := weights_file(Path(path)))
-        if isinstance(content, dict) and VERSION_KEY in content:
-            if Path(path).expanduser().is_dir():
-                _mention_unfinished(content, file)
-            classifier = _from_own(content, replace(config, name=name), size, str(file))
-            classifier.source = file.resolve()
-            return classifier.eval()
-    if name is None:
+    if config.checkpoint is None and config.name is not None and _is_file_name(config.name):
+        config = replace(config, name=None, checkpoint=config.name)
+    if config.checkpoint is None:
+        return _from_name(config, size, data_size).eval()
+    file = weights_file(Path(config.checkpoint))
+    content = read_weight_file(file)
+    if isinstance(content, dict) and VERSION_KEY in content:
+        if Path(config.checkpoint).expanduser().is_dir():
+            _warn_if_unfinished(content, file)
+        classifier = _from_own(content, config, size, str(file))
+    else:
+        classifier = _from_weights(content, config, size, data_size, str(file))
+    classifier.source = file.resolve()
+    return classifier.eval()
+
+
+def _from_name(config: ModelConfig, size: int | None, data_size: Callable[[], int]) -> Classifier:
+    """Published weights, an exported program, or the network that a user's factory returns."""
+    if config.name is None:
+        raise InputError(
+            "no model: give model.name=resnet18.a1_in1k, or model.checkpoint=RUN_FOLDER."
+        )
+    if config.weights:
+        raise InputError("model.weights chooses within a file. Give model.checkpoint=FILE.")
+    loader = loader_for(config.name)
+    if size is None and not loader.knows_input:
+        size = data_size()
+    options = Options(size=size, pretrained=True, args=config.args)
+    backbone = loader.build(options)
+    spec = loader.spec(backbone, options, as_published=True)
+    published = loader.published_normalisation(spec)
+    classifier = loader.classifier(backbone, _with_known_input(spec, config, published, published))
+    classifier.trained_on_imagenet = _are_imagenets(spec.classes or ())
+    return classifier
+
+
+def _from_weights(
+    content: Any, config: ModelConfig, size: int | None, data_size: Callable[[], int], file: str
+) -> Classifier:
+    """A file that another training script wrote."""
+    if config.name is None:
         raise InputError(
             f"{file} holds only weights. Name their architecture as model.name: a timm name, "
             "torchvision:NAME or FILE.py:FACTORY."
-            if file
-            else "no model: give model.name=resnet18.a1_in1k, or model.checkpoint=RUN_FOLDER."
         )
-    loader = loader_for(name)
-    size = size or (None if loader.knows_input else data_size())
+    loader = loader_for(config.name)
+    if size is None and not loader.knows_input:
+        size = data_size()
     options = Options(size=size, args=config.args)
-    if file is None:
-        if config.weights:
-            raise InputError("model.weights chooses within a file. Give model.checkpoint=FILE.")
-        backbone = loader.build(replace(options, pretrained=True))
-    else:
-        backbone, options = fitted(loader, options, content, config.weights, str(file))
-        if size not in (None, options.size):
-            backbone = loader.resized(backbone, options := replace(options, size=size))
-    spec = loader.spec(backbone, options)
-    published = spec.normalisation if loader.knows_input else None
-    normalisation = config.declared_normalisation(published if file is None else None, published)
+    backbone, options = fitted(loader, options, content, config.weights, file)
+    if size not in (None, options.size):
+        options = replace(options, size=size)
+        backbone = loader.resized(backbone, options)
+    spec = loader.spec(backbone, options, as_published=config.normalisation == "published")
+    if _are_imagenets(spec.classes or ()):
+        # These are the classes of the published weights. The file only has as many outputs.
+        spec = replace(spec, classes=None)
+    recorded, published = recorded_normalisation(content), loader.published_normalisation(spec)
+    return loader.classifier(backbone, _with_known_input(spec, config, recorded, published))
+
+
+def _with_known_input(
+    spec: ModelSpec,
+    config: ModelConfig,
+    recorded: Normalisation | None,
+    published: Normalisation | None,
+) -> ModelSpec:
+    """The spec with the declared normalisation, or else the recorded one. Otherwise, ask."""
+    normalisation = config.declared_normalisation(recorded, published)
     if normalisation is None:
         raise ask_for_normalisation(spec.name, published)
-    spec = spec.with_input(normalisation, config.fill)
-    classifier = loader.classifier(backbone, spec)
-    classifier.source = file and file.resolve()
-    classifier.trained_on_imagenet = file is None and _are_imagenets(spec.classes or ())
-    return classifier.eval()
+    return spec.with_input(normalisation, config.fill)
 
 
 def _are_imagenets(classes: Sequence[str]) -> bool:
@@ -122,11 +195,11 @@ def from_checkpoint(checkpoint: Checkpoint, source: str | nn.Module | None = Non
 
 
 def with_declared_input(spec: ModelSpec, config: ModelConfig) -> ModelSpec:
-    """A spec that records its normalisation, with what the settings say in the place of that."""
-    recorded = spec.normalisation
-    return spec.with_input(
-        config.declared_normalisation(recorded, recorded) or recorded, config.fill
-    )
+    """A spec that records its normalisation, with what the settings say in the place of that.
+
+    The weights came with the recorded one, so `published` keeps it.
+    """
+    return _with_known_input(spec, config, spec.normalisation, spec.normalisation)
 
 
 def weights_file(path: Path) -> Path:
@@ -147,14 +220,14 @@ def _from_own(
     stored = _stored_spec(checkpoint, file)
     loader = _loader_of(checkpoint, stored, config.name, file)
     options = Options(stored.outputs, stored.size, stored.grey, args=stored.args | config.args)
+    if stored.code and config.edited_code == "refuse":
+        _check_same_code(loader, stored, file)
     backbone = loader.build(options)
     _fill_from(checkpoint, backbone, config.weights, file, loader.name)
     spec = replace(stored, args=dict(options.args), code=loader.digest())
     spec = with_declared_input(spec, config)
     if config.name is not None:
         spec = replace(spec, name=loader.short_name())
-    if stored.code and (spec.code, _factory(spec)) != (stored.code, _factory(stored)):
-        warn(f"{loader.name} is not the same code as {stored.name} was when {file} was trained.")
     if size and size != stored.size:
         resized = loader.resized(backbone, replace(options, size=size))
         if resized is not backbone:
@@ -162,8 +235,15 @@ def _from_own(
     return loader.classifier(backbone, spec)
 
 
-def _factory(spec: ModelSpec) -> str:
-    return spec.name.rpartition(":")[2]
+def _check_same_code(loader: Loader, stored: ModelSpec, file: str) -> None:
+    same_factory = loader.identity() == stored.name.partition(".py:")[2]
+    if loader.digest() != stored.code or not same_factory:
+        raise ask(
+            f"{loader.name}, with the local modules that it imports, is not the same code as "
+            f"{stored.name} was when {file} was trained, so it may compute something else from "
+            "these weights. Name the code as it was, if you have it.",
+            {"model.edited_code=accept": "measure the code as it is now"},
+        )
 
 
 def _stored_spec(checkpoint: Checkpoint, file: str) -> ModelSpec:
@@ -174,7 +254,7 @@ def _stored_spec(checkpoint: Checkpoint, file: str) -> ModelSpec:
 
 
 def _loader_of(checkpoint: Checkpoint, stored: ModelSpec, named: str | None, file: str) -> Loader:
-    """The user's word counts for code, and for a network that only its own script can build."""
+    """The stored name's loader, except that the user must name code, and may name it for any."""
     if is_code(stored.name):
         typed = checkpoint.get("config", {}).get("model", {}).get("name") or ""
         return loader_for(
@@ -204,10 +284,10 @@ def _fill_from(
         weights = choose_weights(checkpoint, tensors_of(backbone), wanted, file)
     else:
         weights = {unwrapped(key): value for key, value in checkpoint["state_dict"].items()}
-    fill(backbone, weights, f'{file} does not fit "{name}"')
+    load_weights(backbone, weights, f'{file} does not fit "{name}"')
 
 
-def _mention_unfinished(checkpoint: Checkpoint, file: Path) -> None:
+def _warn_if_unfinished(checkpoint: Checkpoint, file: Path) -> None:
     if "config" in checkpoint and not checkpoint.get("finished"):
         done, epochs = checkpoint["epoch"], checkpoint["config"]["train"]["epochs"]
         if done < epochs:
@@ -217,7 +297,7 @@ def _mention_unfinished(checkpoint: Checkpoint, file: Path) -> None:
 def classifier_to_train(
     config: ModelConfig, classes: Sequence[str], size: int, band: str
 ) -> Classifier:
-    """New weights are drawn from torch's global generator, so seed that first."""
+    """The classifier that a training starts from. Seed torch's global generator first."""
     start = load_configured(config, size) if config.checkpoint else None
     loader = loader_for(config.name or as_untrusted("model.name", start.spec.name if start else ""))
     if not loader.trainable:
@@ -227,7 +307,11 @@ def classifier_to_train(
         )
     if start is not None:
         backbone, spec = start.backbone, start.spec
-        if spec.classes != tuple(classes):
+        # A file does not name its outputs, but a head of ImageNet's size is the best start there.
+        fits_imagenet = (
+            not spec.classes and spec.outputs == len(classes) and _are_imagenets(classes)
+        )
+        if spec.classes != tuple(classes) and not fits_imagenet:
             options = Options(len(classes), size, spec.grey, args=spec.args)
             backbone = loader.with_new_head(backbone, options)
     else:
@@ -238,9 +322,12 @@ def classifier_to_train(
         options = Options(len(classes), size, pretrained=config.pretrained, args=config.args)
         backbone = loader.build(options)
         spec = loader.spec(backbone, options)
-        if not config.pretrained:
-            spec = spec.with_input(IMAGENET)
-            spec = as_grey(spec) if spec.grey else spec
+        published = loader.published_normalisation(spec)
+        chosen = spec.with_input(IMAGENET)
+        if spec.grey:
+            chosen = as_grey(chosen)
+        recorded = published if config.pretrained else chosen.normalisation
+        spec = _with_known_input(spec, config, recorded, published)
     spec = replace(
         spec,
         outputs=len(classes),
@@ -251,8 +338,6 @@ def classifier_to_train(
         squash=False,
         band=band,
     )
-    if start is None:
-        spec = with_declared_input(spec, config)
     classifier = loader.classifier(backbone, spec)
     if (outputs := check_runs_at(classifier, size)) != len(classes):
         raise InputError(
@@ -263,7 +348,7 @@ def classifier_to_train(
 
 
 def fingerprint(config: ModelConfig) -> dict[str, str]:
-    """All about the named model that decides a training run, without running any of its code.
+    """What decides a training run about its model, found without running any of its code.
 
     No value changes when a file is moved, so its `model.name` takes the place of the setting's.
     A file of starting weights that is gone is left out: a run that has saved its own no longer

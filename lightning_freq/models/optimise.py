@@ -32,7 +32,7 @@ def frozen_copy(classifier: Classifier) -> Classifier:
 
 @torch.no_grad()  # Or the weights of a TorchScript copy would be computed from the original's.
 def copy_of(module: Module) -> Module:
-    """deepcopy refuses a computed tensor, such as weight_norm's or a feature map kept for later."""
+    """A deep copy, also of computed tensors such as weight_norm's, which deepcopy refuses."""
     computed = {
         id(value): value.detach().clone()
         for layer in module.modules()
@@ -47,7 +47,10 @@ def copy_of(module: Module) -> Module:
 def _changed_if_same(
     plain: Classifier, change: Callable[[Classifier, Tensor], Tensor]
 ) -> Classifier:
-    """`change` alters a classifier in place, and returns the logits that it gave before."""
+    """A changed copy if it gives the same logits on a probe, and otherwise `plain`.
+
+    `change` alters a classifier in place, and returns the logits that it gave before.
+    """
     changed, probe = copy_of(plain), probe_images(plain, plain.spec.size)
     try:
         expected = change(changed, probe)
@@ -114,6 +117,7 @@ def _fold(model: nn.Module, conv_name: str, norm_name: str) -> None:
 
 
 def use_lean_layers(backbone: nn.Module) -> None:
+    """Swap in layers that train with less memory or time, and keep the same weights and keys."""
     for layer in backbone.modules():
         if type(layer) is nn.Conv2d and layer.groups > 1 and max(layer.stride) > 1:
             layer.__class__ = _StridedDepthwise

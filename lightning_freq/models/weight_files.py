@@ -3,6 +3,9 @@
 Training scripts save objects beside their weights: a Namespace, a NumPy score, a config class.
 `weights_only` refuses such a file whole. Here each class or function that the file names is
 replaced by a placeholder, so nothing is imported or called but what rebuilds a tensor.
+
+Torch's `safe_globals` cannot do this for us: it needs the names in advance, which torch lists only
+for its zip format, and `weights_only` does not read pickle protocol 4.
 """
 
 import pickle

@@ -3,8 +3,9 @@
 import logging
 import math
 import re
+import shlex
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -12,14 +13,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_freq.errors import InputError, quoted, warn
+from lightning_freq.errors import InputError, ask, quoted, warn
 from lightning_freq.models.classifier import RECIPE_SIZE
-from lightning_freq.models.providers.base import (
-    ODD_OUTPUTS,
-    Loader,
-    Options,
-    other_shapes,
-)
+from lightning_freq.models.config import ModelConfig
+from lightning_freq.models.normalisation import Normalisation
+from lightning_freq.models.providers.base import ODD_OUTPUTS, Loader, Options, other_shapes
 
 Weights = dict[str, Tensor]
 
@@ -30,7 +28,10 @@ _AVERAGED = re.compile(r"(?i)(^|[^a-z])(ema|swa|avg|averaged?)([^a-z]|$|model|ne
 _BOOKKEEPING = re.compile(
     r"(num_batches_tracked|n_averaged|total_ops|total_params)$|^(criterion|loss|loss_\w+)\."
 )
-_USUAL_KEYS = ("state_dict", "model_state_dict", "model")
+_MAX_PREFIX_TOKENS = 8
+_MAX_CHOICES = 8
+_TOP_LEVEL = "."
+"""What `model.weights` calls the tensors that are under no entry and no prefix."""
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +45,7 @@ class Candidate:
     tensors: Weights
     """The whole dictionary."""
     prefixes: Sequence[str]
-    """Those of all its candidates. A network may hold an averaged copy of itself."""
+    """The prefixes of all candidates in the dictionary. One may lie inside another."""
 
     @property
     def name(self) -> str:
@@ -61,11 +62,12 @@ class Candidate:
 
 
 def unwrapped(key: str) -> str:
-    """Without what torch.compile and the like put in, which may be anywhere in a key."""
+    """The key without the parts that torch.compile, FSDP and the like insert."""
     return _WRAPPERS.sub("", key)
 
 
 def needed(keys: Collection[str]) -> list[str]:
+    """The keys without those of counters and losses, which do not act on the logits."""
     return [key for key in keys if not _BOOKKEEPING.search(key)]
 
 
@@ -90,18 +92,26 @@ def choose_weights(content: Any, keys: Collection[str], wanted: str | None, file
     whole = [each for each in found if each.weights.keys() >= set(keys)]
     options = whole or found
     if wanted is not None:
-        named = [each for each in options if each.name == wanted]
+        named = [each for each in options if (each.name or _TOP_LEVEL) == wanted]
         options = named or [each for each in options if f".{wanted}." in f".{each.name}."]
         if not options:
-            names = quoted([each.name for each in whole or found], 8)
+            names = quoted([each.name or _TOP_LEVEL for each in whole or found], _MAX_CHOICES)
             raise InputError(f'model.weights="{wanted}", but the weights in {file} are {names}.')
     if not whole:
         return max(options, key=lambda each: len(each.weights.keys() & set(keys))).weights
-    taken = options[0] if len(options) == 1 else _preferred(options, file)
+    if wanted is None and "current_model_state" in content:
+        # Lightning's WeightAveraging records the model as state_dict, and this only for resuming.
+        options = [each for each in options if each.entry == "state_dict"] or options
+    taken = _only_one(options, file)
+    if not (wanted and taken.name.endswith(wanted)):
+        _check_nothing_outside(taken, file)
+    if wanted is None and (average := _unusable_average(content, whole)):
+        warn(
+            f'These are the weights "{taken.name}" of {file}, and not its average "{average}", '
+            "which is not a whole state dict. To measure that, copy it into the network and save "
+            "its state_dict()."
+        )
     log.info(f"Weights: {taken.name or 'all'} of {file}.")
-    if wanted is None:
-        _mention_others(taken, whole, content, file)
-    _mention_leftovers(taken, file)
     return taken.weights
 
 
@@ -141,80 +151,67 @@ def _prefixes(tensors: Weights, keys: Collection[str]) -> list[str]:
     return [prefix for prefix, count in counts.items() if count == max(counts.values())] or [""]
 
 
-def _preferred(options: list[Candidate], file: str) -> Candidate:
-    """The averaged weights, as timm takes them, or else those under the usual key."""
-    # Lightning's WeightAveraging leaves its average in state_dict, which is a usual key.
-    averaged = [each for each in options if _AVERAGED.search(each.name)]
-    usual = [each for each in options if each.entry in _USUAL_KEYS]
-    for few in (averaged, usual, options):
-        if few and all(_are_equal(few[0].weights, each.weights) for each in few[1:]):
-            return few[0]
-    raise InputError(
-        f"{file} holds several sets of weights for this network: "
-        f"{quoted([each.name for each in options], 8)}. Choose one, as in "
-        f"model.weights={options[0].name}."
-    )
+def _only_one(options: list[Candidate], file: str) -> Candidate:
+    first = options[0].weights
+    for other in (each.weights for each in options[1:]):
+        if first.keys() != other.keys() or not all(first[key].equal(other[key]) for key in first):
+            raise ask(
+                f"{file} holds several sets of weights for this network.",
+                {_choice(each): "use these" for each in options[:_MAX_CHOICES]},
+            )
+    return options[0]
 
 
-def _are_equal(first: Weights, second: Weights) -> bool:
-    return first.keys() == second.keys() and all(first[key].equal(second[key]) for key in first)
-
-
-def _mention_others(taken: Candidate, whole: list[Candidate], content: Any, file: str) -> None:
-    others = [each.name for each in whole if not _are_equal(each.weights, taken.weights)]
-    if others:
-        is_average = _AVERAGED.search(taken.name) or "current_model_state" in content
-        warn(
-            f"{file} holds several sets of weights. Taking {'the averaged ' if is_average else ''}"
-            f'"{taken.name}", not {quoted(others)}. To change that, set model.weights={others[0]}.'
-        )
-    unusable = list(_averages(content, _MAX_DEPTH))
-    if unusable and not any(_AVERAGED.search(each.name) for each in whole):
-        warn(
-            f'{file} has "{unusable[0]}", which is not a whole state dict. Taking "{taken.name}". '
-            "To use averaged weights, copy them into the network and save its state_dict()."
-        )
-
-
-def _averages(content: Any, depth: int) -> Iterator[str]:
-    """The keys of what seem to be averaged weights. A lone tensor, like Adam's exp_avg, is not."""
-    for key, value in _items(content) if depth else ():
-        if _AVERAGED.search(str(key)) and _holds_matrices(value, _MAX_DEPTH):
-            yield key
-        yield from _averages(value, depth - 1)
-
-
-def _holds_matrices(content: Any, depth: int) -> bool:
-    """Unlike a history of average losses."""
-    return depth > 0 and any(
-        value.ndim > 1 if isinstance(value, Tensor) else _holds_matrices(value, depth - 1)
-        for _, value in _items(content)
-    )
-
-
-def _items(content: Any) -> Iterable[tuple[Any, Any]]:
-    if isinstance(content, dict):
-        return content.items()
-    return enumerate(content) if isinstance(content, list | tuple) else ()
-
-
-def _mention_leftovers(taken: Candidate, file: str) -> None:
+def _check_nothing_outside(taken: Candidate, file: str) -> None:
     """A wrapper may hold a normalisation or a head, without which the results are wrong."""
     prefixes = tuple(taken.prefixes)
     if left := [key for key in needed(taken.tensors) if not key.startswith(prefixes)]:
-        warn(
-            f'{file} also holds {quoted(left, 3)}, outside "{taken.prefix}". They are not used. If '
-            "they act on images or logits, give the whole network as model.name=FILE.py:FACTORY."
+        raise ask(
+            f'{file} holds {quoted(left, 3)} outside the network "{taken.prefix}". If they act on '
+            "images or logits, name the whole network as model.name=FILE.py:FACTORY.",
+            {_choice(taken): "use the network without them"},
         )
 
 
-_MAX_PREFIX_TOKENS = 8
+def _choice(candidate: Candidate) -> str:
+    return shlex.quote(f"model.weights={candidate.name or _TOP_LEVEL}")
+
+
+def _unusable_average(content: Any, whole: list[Candidate]) -> str | None:
+    """The key of averaged weights that cannot be loaded, such as a bare list of parameters."""
+    if any(_AVERAGED.search(each.name) for each in whole):
+        return None
+    for keys in _matrices(content, (), 2 * _MAX_DEPTH):
+        # The last key names one tensor, as Adam's exp_avg does.
+        if averaged := [key for key in keys[:-1] if _AVERAGED.search(key)]:
+            return averaged[0]
+    return None
+
+
+def _matrices(content: Any, keys: tuple[str, ...], depth: int) -> Iterator[tuple[str, ...]]:
+    """The keys that lead to each tensor of two or more dimensions."""
+    if isinstance(content, Tensor) and content.ndim > 1:
+        yield keys
+    elif depth and isinstance(content, dict | list | tuple):
+        for key, value in content.items() if isinstance(content, dict) else enumerate(content):
+            yield from _matrices(value, (*keys, str(key)), depth - 1)
+
+
+def recorded_normalisation(content: Any) -> Normalisation | None:
+    """The `--mean` and `--std` that timm's training script saves with its weights."""
+    arguments = content.get("args") if isinstance(content, dict) and "arch" in content else None
+    if isinstance(arguments, dict) and "version" in content:
+        mean, std = arguments.get("mean"), arguments.get("std")
+        if mean and std:
+            return ModelConfig(mean=mean, std=std).declared_normalisation()
+    return None
 
 
 def fitted(
     loader: Loader, options: Options, content: Any, wanted: str | None, file: str
 ) -> tuple[nn.Module, Options]:
-    """The filled backbone, and its options: the shapes tell the outputs, channels and size."""
+    """The filled backbone, and its options, with the outputs, channels and size of the weights."""
+    loader.check_arguments_for_file(options.args)
     expected = tensors_of(loader.with_odd_head(options))
     weights = choose_weights(content, expected, wanted, file)
     outputs, grey = None, False
@@ -234,7 +231,7 @@ def fitted(
                 if not other_shapes(tensors_of(other), weights):
                     backbone, options = other, replace(options, size=size)
                     break
-    fill(backbone, weights, f'{file} does not fit "{loader.name}"')
+    load_weights(backbone, weights, f'{file} does not fit "{loader.name}"')
     return backbone, options
 
 
@@ -243,7 +240,7 @@ def tensors_of(backbone: nn.Module) -> Weights:
     return {unwrapped(key): value for key, value in state.items() if isinstance(value, Tensor)}
 
 
-def fill(backbone: nn.Module, weights: Weights, problem: str) -> None:
+def load_weights(backbone: nn.Module, weights: Weights, problem: str) -> None:
     """Load all the weights into all of the backbone, or show how the two differ."""
     expected = tensors_of(backbone)
     # Earlier versions of a network saved buffers that it now computes for itself.
@@ -251,8 +248,8 @@ def fill(backbone: nn.Module, weights: Weights, problem: str) -> None:
     missing = [key for key in needed(expected) if key not in weights]
     extra = [key for key in needed(weights) if key not in expected and key not in computed]
     if missing or extra:
-        sides = [f"only the file has {quoted(extra, 3)}"] if extra else []
-        sides += [f"only the network has {quoted(missing, 3)}"] if missing else []
+        only = {"file": extra, "network": missing}
+        sides = [f"only the {side} has {quoted(keys, 3)}" for side, keys in only.items() if keys]
         raise InputError(
             f"{problem}: {', and '.join(sides)}. Check model.name and model.args. Many networks "
             "have one name and other keys in timm and as torchvision:NAME."

@@ -1,8 +1,13 @@
+import re
 import runpy
+import shlex
 import shutil
 from pathlib import Path
 
 import torch
+
+from lightning_freq import load_config
+from lightning_freq.commands.inputs import load_model
 
 UNCHANGED = {"mean": [0], "std": [1]}
 
@@ -20,6 +25,21 @@ def own_network(seed=0, **arguments):
     with torch.no_grad():
         network(torch.rand(4, arguments.get("channels", 3), 16, 16) * 3)
     return network.eval()
+
+
+def pasted(refusal, *settings):
+    """The classifier for each choice that a refusal offers, which is the same from Python."""
+    choices = re.findall(r"(?m)^  (\S.*?)  \(in Python, (.*?)\): ", str(refusal.value))
+    assert choices
+    found = {}
+    for typed, keywords in choices:
+        typed, keywords = (text.replace("…", "0.25") for text in (typed, keywords))
+        config = load_config(*settings, *shlex.split(typed))
+        for key, value in eval(f"dict({keywords})").items():
+            ours = getattr(config.model, key)
+            assert value.items() <= ours.items() if key == "args" else ours in (value, [value])
+        found[typed] = load_model(config)
+    return found
 
 
 def images(count=3, size=16, channels=3):

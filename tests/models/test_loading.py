@@ -30,13 +30,16 @@ def test_mobilenetv1_has_the_papers_size_and_takes_any_width():
 @pytest.mark.parametrize(
     "name",
     [
-        *("mobilenetv1_025", "resnet18", "mobilenetv3_small_050", "efficientnet_b0"),
+        *("mobilenetv1_025", "test_resnet", "mobilenetv3_small_050", "test_efficientnet"),
         *("vit_tiny_patch16_224", "swin_tiny_patch4_window7_224"),
     ],
 )
 def test_each_family_can_be_frozen_without_change_and_attacked(name):
     torch.manual_seed(0)
-    backbone, images = create_backbone(name, outputs=5, size=64), torch.rand(4, 3, 64, 64)
+    shallow = {"vit": {"depth": 2}, "swin": {"depths": (2, 2), "embed_dim": 24}}
+    args = shallow.get(name.partition("_")[0])
+    backbone = create_backbone(name, outputs=5, size=64, args=args)
+    images = torch.rand(4, 3, 64, 64)
     model = Classifier(backbone, describe(name, backbone, 64))
     with torch.no_grad():
         for _ in range(3):
@@ -57,7 +60,10 @@ def test_a_weights_file_gives_timms_own_logits(form):
     (save_file if form.endswith("safetensors") else torch.save)(weights, form)
     images = torch.rand(2, 3, 160, 160)
     # This architecture's config normalises with 0.5, not with ImageNet's values.
-    torch.testing.assert_close(load_classifier(form, "test_vit")(images), original(2 * images - 1))
+    torch.testing.assert_close(
+        load_classifier(form, "test_vit", normalisation="published")(images),
+        original(2 * images - 1),
+    )
 
 
 def test_weights_of_another_architecture_are_refused():
@@ -147,13 +153,17 @@ def test_torchvisions_weights_give_its_own_logits_and_preprocessing(monkeypatch)
     assert tuned.backbone.features[0].weight.equal(original.features[0].weight)
     torch.save(tuned.backbone.state_dict(), "tuned.pt")
     pixels = torch.rand(2, 3, 64, 64)
-    assert load_classifier("tuned.pt", model.spec.name, size=64)(pixels).equal(tuned(pixels))
+    assert load_classifier("tuned.pt", model.spec.name, size=64, normalisation="published")(
+        pixels
+    ).equal(tuned(pixels))
 
 
 def test_torchvision_takes_its_number_of_classes_as_an_argument():
     torch.save(torchvision.models.squeezenet1_1(num_classes=3).state_dict(), "mine.pt")
     args = {"num_classes": 3}
-    loaded = load_classifier("mine.pt", "torchvision:squeezenet1_1", size=32, args=args)
+    loaded = load_classifier(
+        "mine.pt", "torchvision:squeezenet1_1", size=32, args=args, mean=0, std=1
+    )
     assert loaded.spec.outputs == 3
 
 

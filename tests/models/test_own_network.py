@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from timm.layers import StdConv2d
 from torch import nn
 
 from lightning_freq import (
@@ -22,10 +23,11 @@ from lightning_freq.models.classifier import Classifier, ModelSpec
 from lightning_freq.models.config import ModelConfig
 from lightning_freq.models.load import classifier_to_train, fingerprint, from_checkpoint
 from lightning_freq.models.optimise import frozen_copy
+from lightning_freq.models.user_code import Factory
 from lightning_freq.parsing import Setting
 from lightning_freq.studies.definition import load_study
 from tests import tiny
-from tests.models.networks import UNCHANGED, images, own_file, own_network
+from tests.models.networks import UNCHANGED, images, own_file, own_network, pasted
 
 SPEC = ModelSpec("Net", 10, None, 16, (0.0,) * 3, (1.0,) * 3, 1.0, "bilinear")
 
@@ -64,8 +66,10 @@ def test_a_users_network_is_trained_and_only_runs_again_when_named(stripes):
     edit("moved/net.py")
     with pytest.raises(InputError, match="source code was"):
         train(load_config(*settings, named))
-    with pytest.warns(ResultWarning, match="not the same code"):
+    with pytest.raises(InputError, match="not the same code") as refusal:
         load_classifier("run", "moved/net.py:Net")
+    (edited,) = pasted(refusal, "model.checkpoint=run", named).values()
+    assert isinstance(edited.backbone.features[2], nn.Tanh)
 
 
 @pytest.mark.parametrize("name", ["net.py:Net", "exported:net.pt"])
@@ -133,16 +137,25 @@ def test_an_edit_to_an_imported_module_is_a_new_model_and_a_move_is_not():
     assert sys.path == path
 
 
-def test_an_evaluations_fingerprint_covers_the_code():
+def test_a_loaded_models_spec_covers_the_code():
     torch.save(own_network().state_dict(), "weights.pt")
-    config = load_config("model.name=net.py:Net", "model.checkpoint=weights.pt", "data.size=16")
-    fingerprint(config.model)
+    fingerprint(ModelConfig("net.py:Net", "weights.pt"))
     assert not Path("imported").exists()
-    with pytest.warns(ResultWarning, match=r"Set model\.mean"):
-        first, again = (prepare_model(config, torch.device("cpu"))[2] for _ in range(2))
+
+    def code():
+        return load_classifier("weights.pt", "net.py:Net", size=16, **UNCHANGED).spec.code
+
+    first, again = code(), code()
     edit("net.py")
-    with pytest.warns(ResultWarning):
-        assert first == again != prepare_model(config, torch.device("cpu"))[2]
+    assert first == again != code()
+
+
+def test_a_factory_takes_arguments_after_its_name_and_those_offered_that_it_has():
+    Path("ideas.py").write_text("def Mix(rate, on=False, classes=0): return rate, on, classes")
+    factory = Factory("ideas.py:Mix:0.2:true", "augmentation")
+    assert factory.build(offered={"classes": 3, "size": 8}) == (0.2, True, 3)
+    with pytest.raises(InputError, match=r"augmentation .*'rate'.*after a colon"):
+        Factory("ideas.py:Mix", "augmentation").build()
 
 
 @pytest.mark.parametrize(
@@ -186,7 +199,7 @@ def test_fine_tuning_keeps_the_body_under_a_new_head():
 def test_any_backbone_is_wrapped_and_frozen_without_change(dtype, channels):
     network, pixels = own_network(channels=channels).to(dtype), images(channels=channels)
     expected = network(pixels.to(dtype))
-    spec = replace(SPEC, mean=(0.0,) * channels, std=(1.0,) * channels)
+    spec = replace(SPEC, mean=(0.0,) * channels, std=(1.0,) * channels, grey=channels == 1)
     frozen = frozen_copy(Classifier(network, spec))
     torch.testing.assert_close(frozen(pixels), expected.float())
     is_folded = not any(isinstance(layer, nn.BatchNorm2d) for layer in frozen.modules())
@@ -201,6 +214,31 @@ def test_a_network_with_computed_weights_is_frozen():
     nn.utils.weight_norm(network.features[0])
     expected = network(images())
     torch.testing.assert_close(frozen_copy(Classifier(network, SPEC))(images()), expected)
+
+
+class SharedOutput(nn.Module):
+    """The convolution's output is used twice, so folding BatchNorm into it changes the logits."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = own_network().features[:2]
+
+    def forward(self, images):
+        features = self.conv(images)
+        return (self.norm(features) + features).mean((2, 3))
+
+
+def standardised_weights():
+    network = own_network()
+    network.features[0] = StdConv2d(3, 4, 3)
+    return network
+
+
+@pytest.mark.parametrize("make", [SharedOutput, standardised_weights])
+def test_a_network_that_folding_would_change_is_frozen_unfolded(make):
+    network = make().eval()
+    frozen = frozen_copy(Classifier(network, SPEC))
+    torch.testing.assert_close(frozen(images()), network(images()))
 
 
 def export(network, how):

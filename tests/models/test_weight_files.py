@@ -17,12 +17,19 @@ from torch.optim.swa_utils import AveragedModel
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_freq import InputError, ResultWarning, load_classifier
-from tests.models.networks import UNCHANGED, images, own_network
+from tests.models.networks import UNCHANGED, images, own_network, pasted
 
 
 def load(content, name="net.py:Net", **options):
     torch.save(content, "weights.pt")
     return load_classifier("weights.pt", name, **UNCHANGED, **options)
+
+
+def choices_for(content, name="net.py:Net"):
+    with pytest.raises(InputError) as refusal:
+        load(content, name)
+    settings = ("model.checkpoint=weights.pt", f"model.name={name}", "model.normalisation=none")
+    return pasted(refusal, *settings, "data.size=16")
 
 
 def assert_same(classifier, network, size=16):
@@ -94,16 +101,22 @@ def test_half_precision_weights_run_in_single():
     assert_same(load(network.state_dict()), network.float())
 
 
-def test_timms_checkpoint_gives_the_weights_that_timm_takes_or_those_chosen():
-    plain, other = (timm.create_model("test_resnet", num_classes=3) for _ in range(2))
-    optimizer = torch.optim.SGD(plain.parameters(), 0.1)
-    saver = CheckpointSaver(plain, optimizer, argparse.Namespace(model="a"), ModelEmaV3(other))
-    saver.save_checkpoint(0, 1.0)
-    file = "model_best.pth.tar"
-    with pytest.warns(ResultWarning, match='averaged "state_dict_ema".*model.weights=state_dict'):
-        ours = load_classifier(file, "test_resnet", **UNCHANGED)
-    assert_same(ours, timm.create_model("test_resnet", num_classes=3, checkpoint_path=file))
-    assert_same(load_classifier(file, "test_resnet", weights="state_dict", **UNCHANGED), plain)
+def test_timms_checkpoint_records_its_normalisation_and_leaves_the_weights_to_choose():
+    plain, other = (timm.create_model("test_resnet", num_classes=3).eval() for _ in range(2))
+    optimizer, file = torch.optim.SGD(plain.parameters(), 0.1), "model_best.pth.tar"
+    arguments = argparse.Namespace(model="a", mean=[0.5] * 3, std=[0.25] * 3)
+    CheckpointSaver(plain, optimizer, arguments, ModelEmaV3(other)).save_checkpoint(0, 1.0)
+    with pytest.raises(InputError, match="several sets") as refusal:
+        load_classifier(file, "test_resnet")
+    found = pasted(refusal, f"model.checkpoint={file}", "model.name=test_resnet")
+    for key, network in (("state_dict", plain), ("state_dict_ema", other)):
+        ours = found[f"model.weights={key}"](images())
+        torch.testing.assert_close(ours, network((images() - 0.5) / 0.25))
+
+    arguments.mean = arguments.std = None
+    CheckpointSaver(plain, optimizer, arguments, checkpoint_prefix="b").save_checkpoint(0, 1.0)
+    with pytest.raises(InputError, match="normalised"):
+        load_classifier(file, "test_resnet")
 
 
 def test_lightnings_checkpoint_gives_its_averaged_weights():
@@ -123,13 +136,12 @@ def test_lightnings_checkpoint_gives_its_averaged_weights():
     trainer = L.Trainer(max_epochs=1, callbacks=WeightAveraging(), logger=False, accelerator="cpu")
     trainer.fit(module, DataLoader(TensorDataset(images(8)), 2))
     file = trainer.checkpoint_callback.best_model_path
-    with pytest.warns(ResultWarning, match='averaged "state_dict.net"'):
-        assert_same(load_classifier(file, "net.py:Net", **UNCHANGED), module.net)
+    assert_same(load_classifier(file, "net.py:Net", **UNCHANGED), module.net)
     last = load_classifier(file, "net.py:Net", weights="current_model_state", **UNCHANGED)
     assert not torch.equal(last.backbone.head.weight, module.net.head.weight)
 
 
-def test_a_choice_with_no_custom_is_left_to_the_user():
+def test_a_student_and_a_teacher_are_left_to_the_user():
     student, teacher = own_network(0), own_network(1)
     content = {"state_dict": under("student.", student) | under("teacher.", teacher)}
     with pytest.raises(InputError, match=r"model\.weights=state_dict\.student"):
@@ -142,24 +154,28 @@ def test_a_choice_with_no_custom_is_left_to_the_user():
 def test_a_network_may_hold_its_own_average():
     plain, average = own_network(0), own_network(1)
     content = {"state_dict": plain.state_dict() | under("ema.module.", average)}
-    with pytest.warns(ResultWarning, match="averaged"):
-        assert_same(load(content), average)
-    assert_same(load(content, weights="state_dict"), plain)
+    found = choices_for(content)
+    assert_same(found["model.weights=state_dict.ema"], average)
+    assert_same(found["model.weights=state_dict"], plain)
+    assert_same(choices_for(content["state_dict"])["model.weights=."], plain)
 
 
-def test_tensors_that_are_passed_over_are_named():
+def test_tensors_outside_the_network_are_left_out_only_when_the_user_says_so():
     network = own_network()
-    with pytest.warns(ResultWarning, match=r'"normalise\.mean"'):
-        load(under("net.", network) | {"normalise.mean": torch.ones(3)})
-    shadows = {"decay": 0.9, "shadow_params": list(network.parameters())}
-    with pytest.warns(ResultWarning, match='"ema", which is not a whole state dict'):
-        load({"model": network.state_dict(), "ema": shadows})
+    content = {"state_dict": under("net.", network) | {"normalise.mean": torch.ones(3)}}
+    with pytest.raises(InputError, match=r'"normalise\.mean".*FILE\.py:FACTORY'):
+        load(content, weights="state_dict")
+    assert_same(choices_for(content)["model.weights=state_dict.net"], network)
 
 
 def test_an_average_in_a_callback_or_an_optimiser_is_named_but_adams_is_not():
     network = own_network()
     shadows, plain = tuple(network.parameters()), {"state_dict": network.state_dict()}
-    for more in ({"callbacks": {"Mine": {"ema": shadows}}}, {"optimizers": [{"ema": shadows}]}):
+    for more in (
+        {"callbacks": {"Mine": {"ema": shadows}}},
+        {"optimizers": [{"ema": shadows}]},
+        {"ema": {"decay": 0.9, "shadow_params": shadows}},
+    ):
         with pytest.warns(ResultWarning, match='"ema", which is not a whole state dict'):
             load(plain | more)
     with warnings.catch_warnings(action="error", category=ResultWarning):
@@ -189,8 +205,7 @@ def test_a_vits_training_size_is_read_from_its_weights(size):
     classifier = load(network.state_dict(), "test_vit")
     assert classifier.spec.size == size
     assert_same(classifier, network, size)
-    with pytest.warns(ResultWarning, match="interpolated to 64"):
-        resized = load(network.state_dict(), "test_vit", size=64)
+    resized = load(network.state_dict(), "test_vit", size=64)
     network.set_input_size((64, 64))
     assert_same(resized, network, 64)
 

@@ -1,4 +1,4 @@
-"""What a source of models must give. `loaders.py` lists the sources."""
+"""What a source of models must give. `registry.py` lists the sources."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
@@ -15,7 +15,8 @@ from lightning_freq.models.classifier import (
     ModelSpec,
     fit_at_size,
 )
-from lightning_freq.models.normalisation import IMAGENET, NONE
+from lightning_freq.models.normalisation import IMAGENET, NONE, Normalisation
+from lightning_freq.models.preprocessing import Processor, check_preprocessing
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Options:
 
 
 class Loader(ABC):
-    """One model's name, and the way to make a classifier of it."""
+    """Builds and describes the model that a name stands for."""
 
     knows_input = True
     """Whether the model comes with its size and normalisation."""
@@ -50,13 +51,25 @@ class Loader(ABC):
         """A backbone from normalised images to logits. It may ignore options that it lacks."""
 
     def describe(self, backbone: nn.Module, size: int | None) -> ModelSpec:
-        """By default: the recipe's preprocessing, and what trying the backbone shows."""
+        """By default the recipe's preprocessing, with outputs and channels from a trial pass."""
         size = size or RECIPE_SIZE
         plain = Classifier.wrap(backbone, NONE, name=self.name, size=size)
         # Colour first, since a network may turn it to grey for itself.
         channels = fit_at_size(plain)
         spec = plain.spec.with_input(IMAGENET)
         return as_grey(spec) if channels == 1 else spec
+
+    def processor(self, backbone: nn.Module) -> Processor | None:
+        """The preprocessing that was published with the architecture, as its library runs it."""
+        return None
+
+    def published_normalisation(self, spec: ModelSpec) -> Normalisation | None:
+        """The described normalisation, unless that is only a default."""
+        return spec.normalisation if self.knows_input else None
+
+    def check_arguments_for_file(self, args: Mapping[str, Any]) -> None:
+        """Ask for any argument that changes the logits, and that a weight file cannot show."""
+        return
 
     def digest(self) -> str | None:
         """A digest of the user's files that the name stands for. It runs none of them."""
@@ -71,7 +84,7 @@ class Loader(ABC):
         return self.name
 
     def with_odd_head(self, options: Options) -> nn.Module:
-        """A backbone whose keys and shapes are all that matter."""
+        """A backbone with `ODD_OUTPUTS` outputs, to be used only for its keys and shapes."""
         try:
             return self.build(replace(options, outputs=ODD_OUTPUTS))
         except InputError:  # A user's factory may take only certain numbers of classes.
@@ -99,9 +112,14 @@ class Loader(ABC):
         classifier = Classifier(backbone, spec)
         return classifier.to_channels_last() if self.channels_last else classifier
 
-    def spec(self, backbone: nn.Module, options: Options) -> ModelSpec:
-        """The description, with all that it takes to build this backbone again."""
+    def spec(self, backbone: nn.Module, options: Options, as_published: bool = False) -> ModelSpec:
+        """The description, with all that it takes to build this backbone again.
+
+        With `as_published`, the description must agree with the architecture's own processor.
+        """
         spec = self.describe(backbone, options.size)
+        if as_published and (processor := self.processor(backbone)):
+            check_preprocessing(spec, processor)
         if spec.outputs == 1:
             raise InputError(
                 f'model "{self.name}" has one output, and two classes need two logits. For a '
@@ -136,7 +154,7 @@ def other_shapes(expected: Mapping[str, Tensor], found: Mapping[str, Tensor]) ->
 
 @contextmanager
 def loading(name: str) -> Iterator[None]:
-    """Hubs, file formats and architectures each raise their own types."""
+    """Turn whatever a hub, a file format or an architecture raises into an InputError."""
     try:
         yield
     except InputError:

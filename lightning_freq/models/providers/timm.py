@@ -1,5 +1,6 @@
 """Builds timm backbones, and MobileNetV1 at any width."""
 
+import logging
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -7,16 +8,25 @@ from typing import Any
 
 import timm
 import torch
-from timm.data import ImageNetInfo, infer_imagenet_subset, resolve_model_data_config
-from timm.models import efficientnet
+from timm.data import (
+    ImageNetInfo,
+    create_transform,
+    infer_imagenet_subset,
+    resolve_model_data_config,
+)
+from timm.models import _hub, efficientnet, parse_model_name
 from torch import nn
 
-from lightning_freq.errors import InputError, nearest, warn
+from lightning_freq.errors import InputError, nearest
 from lightning_freq.models.classifier import ModelSpec
+from lightning_freq.models.normalisation import Normalisation
 from lightning_freq.models.optimise import use_lean_layers
+from lightning_freq.models.preprocessing import Processor
 from lightning_freq.models.providers.base import Loader, Options, loading, other_shapes
 
 _MOBILENET = re.compile(r"mobilenetv1_(?!000)([0-3]\d\d)")
+
+log = logging.getLogger(__name__)
 
 
 class Timm(Loader):
@@ -31,21 +41,41 @@ class Timm(Loader):
                 raise InputError(f"model.args.{key}: use model.pretrained or model.checkpoint.")
         args = {"in_chans": 1, **options.args} if options.grey else options.args
         with loading(self.name):
-            return create_backbone(
+            backbone: Any = create_backbone(
                 self.name,
                 pretrained=options.pretrained,
                 outputs=options.outputs,
                 size=options.size,
                 args=args,
             )
+        if options.pretrained and options.outputs is None and "num_classes" in args:
+            published = backbone.pretrained_cfg["num_classes"]
+            if backbone.num_classes != published:
+                raise InputError(
+                    f'model "{self.name}" was published with {published:,} classes, and with '
+                    "another number its head would be random. Leave out model.args.num_classes."
+                )
+        return backbone
 
     def describe(self, backbone: nn.Module, size: int | None) -> ModelSpec:
         return describe(self.name, backbone, size)
 
-    def spec(self, backbone: nn.Module, options: Options) -> ModelSpec:
+    def processor(self, backbone: nn.Module) -> Processor:
+        return create_transform(**resolve_model_data_config(backbone))
+
+    def published_normalisation(self, spec: ModelSpec) -> Normalisation | None:
+        # Where a config.json has no mean or std, timm fills in ImageNet's.
+        source, place = parse_model_name(self.name)
+        if source is None:
+            return spec.normalisation
+        is_local = source == "local-dir"
+        read = _hub.load_model_config_from_path if is_local else _hub.load_model_config_from_hf
+        return spec.normalisation if read(place)[0].keys() >= {"mean", "std"} else None
+
+    def spec(self, backbone: nn.Module, options: Options, as_published: bool = False) -> ModelSpec:
         size = options.size or options.args.get("img_size")
         grey = options.grey or options.args.get("in_chans") == 1
-        return super().spec(backbone, replace(options, size=size, grey=grey))
+        return super().spec(backbone, replace(options, size=size, grey=grey), as_published)
 
     def with_odd_head(self, options: Options) -> nn.Module:
         with torch.device("meta"):
@@ -61,7 +91,7 @@ class Timm(Loader):
         # Into a new backbone, which is the one that a checkpoint of this size will rebuild.
         resized = self.build(options)
         if other_shapes(resized.state_dict(), backbone.state_dict()):
-            warn(f"The position embeddings of {self.name} are interpolated to {options.size} px.")
+            log.info(f"{self.name}'s position embeddings are interpolated to {options.size} px.")
             backbone.set_input_size(img_size=(options.size, options.size))
         with loading(self.name):
             resized.load_state_dict(backbone.state_dict())
@@ -88,7 +118,7 @@ def create_backbone(
 
 
 def describe(name: str, backbone: Any, size: int | None = None) -> ModelSpec:
-    """The preprocessing and classes that a timm model's own config gives."""
+    """The preprocessing and classes that a timm model's own config gives, at its training size."""
     config = resolve_model_data_config(backbone)
     channels, height, width = config["input_size"]
     if channels not in (1, 3) or (size is None and height != width):
@@ -96,12 +126,12 @@ def describe(name: str, backbone: Any, size: int | None = None) -> ModelSpec:
             f'model "{name}" expects {channels}×{height}×{width} input. Only square input, in '
             "colour or grey, works."
         )
-    if config["crop_mode"] == "border":
-        warn(f"timm pads the images of {name} to a square. Here they are cropped to one.")
     if not backbone.num_classes:
         raise InputError(f'model "{name}" has no classification head. Choose a fine-tuned one.')
     classes = backbone.pretrained_cfg.get("label_names")
-    if classes is None and (subset := infer_imagenet_subset(backbone)):
+    # timm takes any head of 1,000 outputs for ImageNet's, which is true only of its own weights.
+    is_timms = ":" not in name or name.startswith(("hf-hub:timm/", "hf_hub:timm/"))
+    if classes is None and is_timms and (subset := infer_imagenet_subset(backbone)):
         classes = ImageNetInfo(subset).label_names()
     return ModelSpec(
         name=name,

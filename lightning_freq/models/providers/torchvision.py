@@ -1,5 +1,6 @@
 """`torchvision:NAME`, or `torchvision:NAME.WEIGHTS` for other weights than the default ones."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -7,8 +8,9 @@ from timm.data import ImageNetInfo
 from torch import nn
 from torchvision import models
 
-from lightning_freq.errors import InputError, check_choice, nearest
+from lightning_freq.errors import InputError, ask, check_choice, nearest
 from lightning_freq.models.classifier import ModelSpec
+from lightning_freq.models.preprocessing import Processor
 from lightning_freq.models.providers.base import Loader, Options, loading
 
 _PREFIX = "torchvision:"
@@ -61,6 +63,21 @@ class Torchvision(Loader):
             interpolation=transform.interpolation.value,
             args=_implied_args(backbone),
         )
+
+    def processor(self, backbone: nn.Module) -> Processor:
+        return self._weights.transforms()
+
+    def check_arguments_for_file(self, args: Mapping[str, Any]) -> None:
+        if self._architecture in ("inception_v3", "googlenet") and "transform_input" not in args:
+            raise ask(
+                f'model "{self.name}" can rescale its input, and a weight file does not record '
+                "whether it did so in training.",
+                {
+                    "model.args.transform_input=true": "the weights began as torchvision's "
+                    "published ones",
+                    "model.args.transform_input=false": "they were trained from scratch",
+                },
+            )
 
 
 def _implied_args(backbone: nn.Module) -> dict[str, Any]:

@@ -1,12 +1,15 @@
 """`transformers:NAME_OR_FOLDER`: Hugging Face's classifiers, without a repository's own code."""
 
+from functools import cached_property
 from typing import Any
 
 from PIL import Image
 from torch import nn
 
 from lightning_freq.errors import InputError
-from lightning_freq.models.classifier import ModelSpec
+from lightning_freq.models.classifier import RECIPE_SIZE, ModelSpec
+from lightning_freq.models.normalisation import NONE, Normalisation, per_channel
+from lightning_freq.models.preprocessing import Processor
 from lightning_freq.models.providers.base import Loader, Options, loading
 
 _PREFIX = "transformers:"
@@ -55,46 +58,48 @@ class Transformers(Loader):
         return model.float()
 
     def describe(self, backbone: Any, size: int | None) -> ModelSpec:
-        with loading(self.name):
-            processors = self._library.AutoImageProcessor
-            processor = processors.from_pretrained(self._source, trust_remote_code=False)
         names = tuple(backbone.config.id2label[i] for i in range(backbone.config.num_labels))
-        own_size, crop_pct, squash = _geometry(self.name, processor)
+        settings, kind = self._processor.to_dict(), type(self._processor).__name__
+        own_size, crop_pct, squash = _geometry(settings, kind)
+        normalisation = NONE
+        if settings.get("do_normalize"):
+            mean, std = (
+                per_channel(key, settings[key]) or [] for key in ("image_mean", "image_std")
+            )
+            normalisation = Normalisation(tuple(mean), tuple(std))
         return ModelSpec(
             name=self.name,
             outputs=len(names),
             classes=None if names[0] == "LABEL_0" else names,
             size=size or own_size,
-            mean=tuple(processor.image_mean) if processor.do_normalize else (0.0, 0.0, 0.0),
-            std=tuple(processor.image_std) if processor.do_normalize else (1.0, 1.0, 1.0),
+            mean=normalisation.mean * (3 // len(normalisation.mean)),
+            std=normalisation.std * (3 // len(normalisation.std)),
             crop_pct=crop_pct,
-            interpolation=Image.Resampling(processor.resample).name.lower(),
+            interpolation=Image.Resampling(self._processor.resample).name.lower(),
             squash=squash,
+            bgr=bool(settings.get("do_flip_channel_order")) or kind.startswith("PPLCNet"),
         )
 
+    def processor(self, backbone: nn.Module) -> Processor:
+        return lambda image: self._processor(image, return_tensors="pt")["pixel_values"][0]
 
-def _geometry(name: str, processor: Any) -> tuple[int, float, bool]:
-    """Size, crop_pct and squash, for the three ways in which these processors resize."""
-    settings = processor.to_dict()
-    size = {key: value for key, value in dict(settings.get("size") or {}).items() if value}
-    short = size.get("shortest_edge")
-    side = short or (size.get("height") if size.get("height") == size.get("width") else None)
-    crop = dict(settings["crop_size"])["height"] if settings.get("do_center_crop") else None
-    usual_scale = abs(settings.get("rescale_factor", 0) * 255 - 1) < 1e-6
-    if (
-        side
-        and usual_scale
-        and not settings.get("rescale_offset")
-        and not settings.get("include_top")
-    ):
-        if settings.get("crop_pct"):
-            if short and not crop:
-                return (short, settings["crop_pct"], False) if short < 384 else (short, 1.0, True)
-        elif crop and crop <= side:
-            return crop, crop / side, not short
-        elif not crop and not short:
-            return side, 1.0, True
-    raise InputError(
-        f'model "{name}" has preprocessing that is not a resize, a centre crop and a '
-        "normalisation. Wrap it in a module and evaluate it from Python."
-    )
+    @cached_property
+    def _processor(self) -> Any:
+        with loading(self.name):
+            processors = self._library.AutoImageProcessor
+            return processors.from_pretrained(self._source, trust_remote_code=False)
+
+
+def _geometry(settings: dict[str, Any], kind: str) -> tuple[int, float, bool]:
+    """Size, crop_pct and squash, as a processor's settings suggest. A probe image checks them."""
+    size = dict(settings.get("size") or {})
+    short = settings.get("resize_short") or size.get("shortest_edge")
+    if short and kind.startswith("Levit"):
+        short = int(256 / 224 * short)
+    side = short or size.get("height") or RECIPE_SIZE
+    crop = dict(settings["crop_size"])["height"] if settings.get("do_center_crop") else side
+    if not settings.get("crop_pct"):
+        return crop, min(1.0, crop / side), not short
+    if kind.startswith("ConvNext") and side >= 384:
+        return side, 1.0, True
+    return crop, min(1.0, settings["crop_pct"] * crop / side), not short
