@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from lightning_freq.attacks.checks import check_labels, check_model, check_pixels
 from lightning_freq.attacks.forward import evaluating, predict
-from lightning_freq.attacks.loop import Loop, State
 from lightning_freq.attacks.losses import (
     LOSSES,
     TARGET_RULES,
@@ -21,6 +20,7 @@ from lightning_freq.attacks.losses import (
 from lightning_freq.attacks.noise import seeds_from_pixels
 from lightning_freq.attacks.norms import NORMS, Norm, norm_name
 from lightning_freq.attacks.result import AttackResult, Task
+from lightning_freq.attacks.state import Loop, State
 from lightning_freq.errors import InputError, check_choice, check_range
 from lightning_freq.fp32 import disable_tf32
 from lightning_freq.spectral import Band

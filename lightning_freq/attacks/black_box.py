@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from lightning_freq.attacks.base import Attack
-from lightning_freq.attacks.loop import State, at_best, keep_best
 from lightning_freq.attacks.projection import long_step, make_feasible
+from lightning_freq.attacks.state import State, at_best, keep_best
 from lightning_freq.errors import InputError
 from lightning_freq.spectral import FULL, Band
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from lightning_freq.attacks.base import Attack
-from lightning_freq.attacks.loop import State, at_best, keep_best, where
 from lightning_freq.attacks.projection import make_feasible, projected_step
+from lightning_freq.attacks.state import State, at_best, keep_best, where
 from lightning_freq.spectral import FULL
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_freq.attacks.base import Attack
-from lightning_freq.attacks.loop import State
+from lightning_freq.attacks.state import State
 from lightning_freq.errors import warn
 from lightning_freq.spectral import FULL, keep_band, leak
 

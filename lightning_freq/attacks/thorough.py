@@ -15,11 +15,11 @@ from lightning_freq.attacks.base import Attack
 from lightning_freq.attacks.black_box import BlackBoxAttack, FourierZOO, Square
 from lightning_freq.attacks.checks import DRAWS, EOTModel, audit, probe_model
 from lightning_freq.attacks.forward import predict
-from lightning_freq.attacks.loop import State, at_best, keep_best
 from lightning_freq.attacks.losses import is_wrong, lead, margin
 from lightning_freq.attacks.pgd import StrictPGD
 from lightning_freq.attacks.projection import MAX_LEAK, long_step, make_feasible
 from lightning_freq.attacks.result import NEVER, AttackResult, Task
+from lightning_freq.attacks.state import State, at_best, keep_best
 from lightning_freq.errors import InputError, warn
 from lightning_freq.spectral import FULL, Band, chunk_size
 

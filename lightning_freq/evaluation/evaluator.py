@@ -17,9 +17,7 @@ from lightning_freq.attacks.forward import evaluating, input_gradient, logits_of
 from lightning_freq.attacks.losses import margin
 from lightning_freq.errors import InputError, warn
 from lightning_freq.evaluation.conditions import Condition
-from lightning_freq.evaluation.perturbations.attack import Attacked
-from lightning_freq.evaluation.perturbations.base import Perturbation, Perturbed, sizes
-from lightning_freq.evaluation.scene import (
+from lightning_freq.evaluation.perturbation_input import (
     Batch,
     Images,
     ImageSource,
@@ -27,6 +25,8 @@ from lightning_freq.evaluation.scene import (
     Pairs,
     PerturbationInput,
 )
+from lightning_freq.evaluation.perturbations.attack import Attacked
+from lightning_freq.evaluation.perturbations.base import Perturbation, Perturbed, sizes
 from lightning_freq.fp32 import disable_tf32
 from lightning_freq.spectral import Fill, chunk_size, radial_energy
 from lightning_freq.spectral.energy import BandEnergy

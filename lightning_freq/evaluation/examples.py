@@ -11,8 +11,8 @@ from lightning_freq.attacks.forward import predict
 from lightning_freq.data.batch_source import EvaluationBatch
 from lightning_freq.errors import InputError
 from lightning_freq.evaluation.conditions import Condition, attacks_in
+from lightning_freq.evaluation.perturbation_input import Batch, Images, Others, PerturbationInput
 from lightning_freq.evaluation.perturbations import Perturbation
-from lightning_freq.evaluation.scene import Batch, Images, Others, PerturbationInput
 from lightning_freq.report import pictures
 from lightning_freq.spectral import Band, BandFilter, Fill
 

@@ -23,8 +23,8 @@ from lightning_freq.distributed import ranks, signals
 from lightning_freq.errors import InputError, Interrupted
 from lightning_freq.evaluation.conditions import Condition
 from lightning_freq.evaluation.evaluator import Evaluator
+from lightning_freq.evaluation.perturbation_input import Images, ImageSource
 from lightning_freq.evaluation.perturbations.shortcuts import Shortcuts, ThroughMap
-from lightning_freq.evaluation.scene import Images, ImageSource
 from lightning_freq.fp32 import disable_tf32
 from lightning_freq.spectral import Band, BandFilter, Fill
 from lightning_freq.spectral.array_mask import ArrayMask

@@ -4,12 +4,12 @@ from typing import Any
 
 from lightning_freq.attacks import Attack
 from lightning_freq.errors import InputError, check_choice
+from lightning_freq.evaluation.perturbation_input import PerturbationInput
 from lightning_freq.evaluation.perturbations.attack import Attacked
 from lightning_freq.evaluation.perturbations.base import Perturbation, Perturbed
 from lightning_freq.evaluation.perturbations.mixtures import Hybrid, Phase
 from lightning_freq.evaluation.perturbations.noise import BandNoise, Masking, Sinusoid
 from lightning_freq.evaluation.perturbations.shortcuts import Shortcuts
-from lightning_freq.evaluation.scene import PerturbationInput
 
 __all__ = [
     "PERTURBATIONS",

@@ -10,7 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from lightning_freq.errors import InputError
-from lightning_freq.evaluation.scene import PerturbationInput
+from lightning_freq.evaluation.perturbation_input import PerturbationInput
 from lightning_freq.parsing import convert
 from lightning_freq.spectral import Band
 
