@@ -1,17 +1,18 @@
 """Attacks on a band. They take N×C×H×W pixels in [0, 1] and any pixels-to-logits module."""
 
 from lightning_freq.attacks.base import Attack
-from lightning_freq.attacks.black_box import BlackBoxAttack, FourierZOO, Square
+from lightning_freq.attacks.black_box import FourierZOO, Square
 from lightning_freq.attacks.checks import Audit
 from lightning_freq.attacks.pgd import APGD, FPGD, FPGDL, StrictPGD
+from lightning_freq.attacks.registry import (
+    BLACK_BOX_METHODS,
+    METHODS,
+    ROLES,
+    attack_band,
+    make_attack,
+)
 from lightning_freq.attacks.result import AttackResult
 from lightning_freq.attacks.thorough import ThoroughAttack
-
-METHODS: dict[str, type[Attack]] = {
-    attack.method: attack for attack in (FPGD, FPGDL, StrictPGD, APGD)
-}
-"""The methods that take a fixed number of gradient steps. Only these can be trained against."""
-BLACK_BOX_METHODS: dict[str, type[BlackBoxAttack]] = {"zoo": FourierZOO, "square": Square}
 
 __all__ = [
     "APGD",
@@ -19,6 +20,7 @@ __all__ = [
     "FPGD",
     "FPGDL",
     "METHODS",
+    "ROLES",
     "Attack",
     "AttackResult",
     "Audit",
@@ -26,4 +28,6 @@ __all__ = [
     "Square",
     "StrictPGD",
     "ThoroughAttack",
+    "attack_band",
+    "make_attack",
 ]

@@ -1,29 +1,40 @@
-"""What all attacks share: their settings, their checks and the hooks that the loop calls."""
+"""The base of all attacks, and the one loop that calls its hooks."""
 
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
-from lightning_freq.attacks.checks import check_labels, check_model, check_pixels
-from lightning_freq.attacks.forward import evaluating, predict
+from lightning_freq.attacks.checks import (
+    DRAWS,
+    MASKED,
+    EOTModel,
+    check_labels,
+    check_model,
+    check_pixels,
+    gradient_in_band,
+    hides_the_figure,
+)
+from lightning_freq.attacks.forward import evaluating, input_gradient, logits_of, predict
 from lightning_freq.attacks.losses import (
     LOSSES,
     TARGET_RULES,
     check_targets,
     choose_targets,
+    is_wrong,
     loss_name,
 )
-from lightning_freq.attacks.noise import seeds_from_pixels
+from lightning_freq.attacks.noise import seeds_from_pixels, uniform_noise
 from lightning_freq.attacks.norms import NORMS, Norm, norm_name
-from lightning_freq.attacks.result import AttackResult, Task
-from lightning_freq.attacks.state import Loop, State
-from lightning_freq.errors import InputError, check_choice, check_range
+from lightning_freq.attacks.result import NEVER, AttackResult, Task
+from lightning_freq.attacks.state import State, join, regroup, select
+from lightning_freq.errors import InputError, check_choice, check_range, warn
 from lightning_freq.fp32 import disable_tf32
-from lightning_freq.spectral import Band
+from lightning_freq.spectral import Band, chunk_size, keep_band
 
 MAX_STEPS, MAX_QUERIES = 10_000, 1_000_000
 
@@ -32,9 +43,32 @@ MAX_STEPS, MAX_QUERIES = 10_000, 1_000_000
 class Attack:
     """Ascends a loss along the part of each image's gradient that lies in `band`.
 
-    `eps` is the budget in `norm`, "linf" or "l2". `loss` is "ce", "margin" or "dlr". `target`
-    makes the attack aim for the "likeliest", the "least_likely" or a "random" wrong class.
-    A method of your own is a subclass with a name in `method`, and a `step`.
+    This is the base of the attacks. A method of your own is a subclass with a name in `method`,
+    and a `step`.
+
+    Args:
+        band: The frequencies that the perturbation follows.
+        eps: The budget in `norm`, on the pixel scale of [0, 1].
+        steps: The number of gradient steps.
+        step_size: The size of a step. By default the method's own.
+        random_start: Whether to start from noise in the band.
+        seed: Seeds the random start and a random target, together with each image.
+        norm: "linf" or "l2".
+        loss: "ce", "margin" or "dlr". By default "ce".
+        target: Aim for the "likeliest", the "least_likely" or a "random" wrong class. By default
+            any wrong class will do.
+
+    Example:
+        >>> class Halving(Attack):
+        ...     method = "halving"
+        ...
+        ...     def step(self, state, gradient, k):
+        ...         moved = state["x"] + self.eps / 2**k * gradient.sign()
+        ...         return state | {"x": self.clip(moved, state)}
+        >>> model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3 * 8 * 8, 4))
+        >>> images = torch.rand(2, 3, 8, 8)
+        >>> Halving("lp3", 2 / 255)(model, images, model(images).argmax(1)).images.shape
+        torch.Size([2, 3, 8, 8])
     """
 
     band: Band
@@ -102,8 +136,12 @@ class Attack:
     @property
     def variant(self) -> str:
         """The loss and the target, where they are not the method's own."""
-        loss = [f"loss={self.loss}"] * (self.loss != self.default_loss)
-        return " ".join(loss + [f"target={self.target}"] * (self.target is not None))
+        parts = []
+        if self.loss != self.default_loss:
+            parts.append(f"loss={self.loss}")
+        if self.target is not None:
+            parts.append(f"target={self.target}")
+        return " ".join(parts)
 
     @property
     def traces_curve(self) -> bool:
@@ -157,16 +195,49 @@ class Attack:
     ) -> AttackResult:
         """Attack N×C×H×W pixels. The model, its mode and the tensors are left as they were.
 
-        `targets` names a class to aim for in each image, in the place of the rule `target`.
+        Args:
+            model: Any module from pixels to logits. Probabilities are taken as their logarithm,
+                and a random model as the mean of several passes.
+            images: Pixels in [0, 1], or filtered ones.
+            labels: Each image's class.
+            stop_when_fooled: Whether to leave an image as it is once it is fooled.
+            targets: A class to aim for in each image, in the place of the rule `target`.
+
+        Raises:
+            InputError: If the model's gradients are masked, so that the images that are still
+                right say nothing of its robustness.
         """
         check_pixels(images)
         self.band.check(*images.shape[-2:])
         with evaluating(model), disable_tf32():
-            outputs = check_model(model, images)
-        check_labels(labels, len(images), outputs)
+            checked = check_model(model, images)
+        check_labels(labels, len(images), checked.outputs)
         if targets is not None:
-            check_targets(targets, labels, outputs)
-        return self.run(model, images, labels, stop_when_fooled=stop_when_fooled, targets=targets)
+            check_targets(targets, labels, checked.outputs)
+        result = self.run(
+            checked.model,
+            images,
+            labels,
+            stop_when_fooled=stop_when_fooled,
+            targets=targets,
+            is_random=checked.is_random,
+        )
+        self._check_masking(result)
+        return result
+
+    def _check_masking(self, result: AttackResult) -> None:
+        attacked, standing = result.fooled_step != 0, result.fooled_step == NEVER
+        masked, count = int((result.masked & attacked).sum()), int(attacked.sum())
+        if standing.any() and hides_the_figure(masked, count):
+            raise InputError(
+                f"{self} cannot measure this model: it was masked on {masked:,} of {count:,} "
+                f"images. {MASKED}"
+            )
+        if unmeasured := int((result.masked & standing).sum()):
+            warn(
+                f"{self} was masked on {unmeasured:,} of {count:,} images. They are marked in "
+                "`masked`, and do not count as robust."
+            )
 
     def run(
         self,
@@ -178,23 +249,146 @@ class Attack:
         seeds: Sequence[int] | None = None,
         targets: Tensor | None = None,
         training: bool = False,
+        is_random: bool = False,
     ) -> AttackResult:
         """The attack itself, for callers that have checked the model and the input.
 
         With `training` its images are to be trained on. It then keeps the trainer's arithmetic,
-        and ascends the plain cross-entropy, as adversarial training does everywhere.
+        and ascends the plain cross-entropy, as adversarial training does everywhere. Its labels
+        may then be N×classes probabilities. With `is_random` it attacks the mean of several passes.
         """
         arithmetic = nullcontext() if training else disable_tf32()
         with evaluating(model), arithmetic, torch.inference_mode(False), torch.no_grad():
             # Half-precision pixels would lose a small step entirely.
             clean = images.to(torch.promote_types(images.dtype, torch.float32), copy=True)
+            soft_labels = None
+            if training and labels.ndim == 2:
+                soft_labels, labels = labels.to(clean.device, torch.float32), labels.argmax(1)
             labels = labels.to(clean.device, torch.long, copy=True)
+            model = EOTModel(model) if is_random else model
             if not seeds:
                 seeds = seeds_from_pixels(clean, self.seed) if self.needs_seeds else ()
             if targets is not None:
                 targets = targets.to(labels, copy=True)
             elif self.target is not None:
                 targets = choose_targets(self.target, predict(model, clean), labels, seeds)
-            return self.solve(
-                Task(model, clean, labels, seeds, targets, stop_when_fooled, training)
+            task = Task(
+                model, clean, labels, seeds, targets, stop_when_fooled, training, soft_labels
             )
+            result = self.solve(task)
+        if not is_random:
+            return result
+        # The backward pass of the mean makes forward passes of its own.
+        return replace(
+            result,
+            forward_passes=DRAWS * result.passes,
+            backward_passes=DRAWS * result.backward_passes,
+        )
+
+
+class Loop:
+    """One run of an attack. Unless it is to stop early, no step waits for the device."""
+
+    def __init__(self, attack: Attack, task: Task) -> None:
+        self.attack, self.task = attack, task
+        self.finished: list[State] = []
+
+    def run(self) -> AttackResult:
+        attack, task = self.attack, self.task
+        parts = [attack.start(self._first_state())]
+        for k in range(attack.steps + 1):
+            parts = [self._advance(part, k) for part in regroup(parts, chunk_size(task.clean))]
+        done = join(self.finished)
+        done = select(done, done["index"].argsort())
+        return AttackResult(
+            images=done["x"],
+            logits=done["logits"],
+            fooled_step=done["fooled_step"],
+            # An image that the attack has fooled needed no further gradient.
+            masked=done["masked"] & (done["fooled_step"] <= 0) & (attack.eps > 0),
+            clean=task.clean,
+            band=attack.band,
+            forward_passes=done["steps"] + 1 + attack.random_start,
+            backward_passes=done["steps"].clamp_min(0) * attack.uses_gradient,
+            targets=task.targets,
+        )
+
+    def _first_state(self) -> State:
+        attack, task, clean = self.attack, self.task, self.task.clean
+        lower, upper = attack.ball.bounds(clean, attack.eps)
+        state = {"clean": clean, "x": clean, "lower": lower, "upper": upper, "label": task.labels}
+        state["index"] = torch.arange(len(clean), device=clean.device)
+        state["fooled_step"] = torch.full_like(task.labels, NEVER)
+        state["masked"] = torch.zeros_like(task.labels, dtype=torch.bool)
+        if task.soft_labels is not None:
+            state["soft_label"] = task.soft_labels
+        if task.targets is not None:
+            state["target"] = task.targets
+        if not attack.random_start:
+            return state
+        noise = keep_band(attack.eps * uniform_noise(clean, task.seeds), attack.band)
+        state["noise"] = attack.ball.shrunk(noise, attack.eps)
+        state["logits"] = predict(task.model, clean)
+        state = _noted(state, is_wrong(state["logits"], state["label"]), 0)
+        state = select(state, self._retire_fooled(state, steps=-1))
+        state["x"] = state["clean"] + state.pop("noise")
+        return state
+
+    def _advance(self, state: State, k: int) -> State:
+        """Evaluate iterate k, and return iterate k + 1 of the images that go on."""
+        attack, last = self.attack, k == self.attack.steps
+        differentiates = attack.uses_gradient and not last
+        with torch.set_grad_enabled(differentiates):
+            x = state["x"].detach().requires_grad_(differentiates)
+            logits = logits_of(self.task.model, x)
+            loss = self._loss(logits, state)
+        state = state | {"logits": logits.detach().float(), "loss": loss.detach()}
+        going = None
+        is_clean = k == 0 and not attack.random_start
+        if is_clean or attack.is_feasible_iterate(k):
+            state = _noted(state, _succeeds(state, is_clean), max(k, int(attack.random_start)))
+            going = self._retire_fooled(state, k)
+        if last:
+            state = attack.finish(select(state, going))
+            # A targeted attack that ends on another wrong class has fooled the model all the same.
+            self._retire(_noted(state, is_wrong(state["logits"], state["label"]), k), k)
+        if last or (going is not None and not len(going)):
+            return {"index": state["index"][:0]}
+        if not differentiates:
+            return attack.step(select(state, going), torch.empty(0), k)
+        state = select(state | {"gradient": input_gradient(loss, x)}, going)
+        gradient, masked = gradient_in_band(state.pop("gradient"), attack.band)
+        return attack.step(state | {"masked": state["masked"] | masked}, gradient, k)
+
+    def _loss(self, logits: Tensor, state: State) -> Tensor:
+        if self.task.training:
+            labels = state.get("soft_label", state["label"])
+            return F.cross_entropy(logits.float(), labels, reduction="none")
+        return self.attack.objective(logits, state["label"], state.get("target"))
+
+    def _retire_fooled(self, state: State, steps: int) -> Tensor | None:
+        """Returns the rows that go on, or None for all."""
+        if not self.task.stop_when_fooled:
+            return None
+        fooled = state["fooled_step"] != NEVER
+        if not fooled.any():
+            return None
+        self._retire(state, steps, fooled.nonzero()[:, 0])
+        return (~fooled).nonzero()[:, 0]
+
+    def _retire(self, state: State, steps: int, rows: Tensor | None = None) -> None:
+        keys = "index", "x", "logits", "fooled_step", "masked"
+        kept = select({key: state[key] for key in keys}, rows)
+        self.finished.append(kept | {"steps": torch.full_like(kept["index"], steps)})
+
+
+def _succeeds(state: State, is_clean: bool) -> Tensor:
+    """On its way, a targeted attack settles for nothing but its target."""
+    if "target" in state and not is_clean:
+        return state["logits"].argmax(1) == state["target"]
+    return is_wrong(state["logits"], state["label"])
+
+
+def _noted(state: State, fooled: Tensor, k: int) -> State:
+    earlier = state["fooled_step"]
+    return state | {"fooled_step": earlier.masked_fill(fooled & (earlier == NEVER), k)}

@@ -45,11 +45,20 @@ class BlackBoxAttack(Attack, ABC):
     def next_query(self, state: State, k: int) -> State:
         """The state with query k + 1 in `x`, from the `loss` at query k."""
 
+    def start(self, state: State) -> State:
+        return state | {"masked": torch.ones_like(state["masked"])}
+
     def step(self, state: State, gradient: Tensor, k: int) -> State:
+        state = _with_response(state) if k else state
         return self.next_query(keep_best(state) if self.is_feasible_iterate(k) else state, k)
 
     def finish(self, state: State) -> State:
-        return at_best(state)
+        return at_best(_with_response(state))
+
+
+def _with_response(state: State) -> State:
+    """An image is masked until a query changes its loss. Hard labels give a search no lead."""
+    return state | {"masked": state["masked"] & (state["loss"] == state["best_loss"])}
 
 
 class FourierZOO(BlackBoxAttack):
@@ -64,7 +73,7 @@ class FourierZOO(BlackBoxAttack):
     method = "zoo"
 
     def start(self, state: State) -> State:
-        return state | {"base": state["x"], "estimate": torch.zeros_like(state["x"])}
+        return super().start(state) | {"base": state["x"], "estimate": torch.zeros_like(state["x"])}
 
     def is_feasible_iterate(self, k: int) -> bool:
         return k % _QUERIES_PER_MOVE == 0 or k == self.steps

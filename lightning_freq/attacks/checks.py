@@ -1,10 +1,14 @@
 """Checks for the mistakes that make a model look more robust than it is."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 
 from lightning_freq.attacks.forward import input_gradient, logits_of, predict
 from lightning_freq.errors import InputError, warn
@@ -12,23 +16,37 @@ from lightning_freq.spectral import Band, keep_band, leak
 
 DRAWS = 16
 """The passes over which a random model's logits are averaged."""
+MASKED = (
+    "That happens where a gradient is zero, NaN or misleading, as behind rounding, `detach`, a "
+    "square root at 0 or a hard decision. Give such steps of the model a smooth backward pass. "
+    "The black-box methods zoo and square need only its logits, and give a weak upper bound."
+)
 
 _REPEATS = 8
 # For a model that uses torch's generator, to find a change that it makes only now and then.
 _REPEATS_IF_IT_DRAWS = 200
+# A figure can do without this many of its images, or this share.
+_FEW, _SMALL_SHARE = 2, 0.1
+# An FFT in fp32 leaves about 1e-7 of the amplitude in a band that a filter has emptied.
+_NOISE_FLOOR = 1e-5
+_PIXEL_SLACK = 0.05
+_LOG_SOFTMAX: dict[Any, Any] = {
+    F.softmax: F.log_softmax,
+    torch.softmax: torch.log_softmax,
+    Tensor.softmax: Tensor.log_softmax,
+}
 
 
-@dataclass(frozen=True)
-class ModelTraits:
+class CheckedModel(NamedTuple):
+    model: nn.Module
+    """It gives logits, even if the user's own gives probabilities."""
     outputs: int
     is_random: bool
     """One batch gives different outputs, through randomness or through a state that it keeps."""
-    depends_on_batch: bool
-    returns_probabilities: bool
 
 
 @torch.no_grad()
-def probe_model(model: nn.Module, images: Tensor) -> ModelTraits:
+def check_model(model: nn.Module, images: Tensor) -> CheckedModel:
     """Try a model in eval mode on the first image, beside made-up ones."""
     image = images[:1].float()
     # Noise has no symmetry that could hide a flip or a shift.
@@ -39,13 +57,21 @@ def probe_model(model: nn.Module, images: Tensor) -> ModelTraits:
     draws = not torch.equal(before, _generator_state(image.device))
     repeats = _REPEATS_IF_IT_DRAWS if draws else _REPEATS
     is_random = any(_differ(first, _together(model, pair)) for _ in range(repeats))
-    return ModelTraits(
-        outputs=first.shape[1],
-        is_random=is_random,
-        depends_on_batch=not is_random and _differ(first[0], _together(model, other_pair)[0]),
-        # Half precision rounds a sum of probabilities by up to 1%.
-        returns_probabilities=bool(first.min() >= 0 and (first.sum(1) - 1).abs().max() < 0.01),
-    )
+    if is_random:
+        warn(
+            "The model is not deterministic: one image gave two outputs in eval mode. Attacks "
+            f"are on its mean logits over {DRAWS} passes, and other figures are for one pass."
+        )
+    elif _differ(first[0], _together(model, other_pair)[0]):
+        raise InputError(
+            "the model's output for an image depends on the other images in its batch, so every "
+            "figure would depend on the batch size. Give its BatchNorm running statistics, or "
+            "wrap it in a module that calls it on one image at a time."
+        )
+    # Half precision rounds a sum of probabilities by up to 1%.
+    if first.min() >= 0 and (first.sum(1) - 1).abs().max() < 0.01:
+        model = _Logarithm(model, pair)
+    return CheckedModel(model, first.shape[1], is_random)
 
 
 def _together(model: nn.Module, images: Tensor) -> Tensor:
@@ -62,19 +88,49 @@ def _generator_state(device: torch.device) -> Tensor:
     return torch.cat([torch.get_rng_state(), *on_gpu])
 
 
-class EOTModel(nn.Module):
-    """A model as an attack should see it: with logits, and averaged over its randomness."""
+class _Logarithm(nn.Module):
+    """Logits from a model that ends in a softmax. A second softmax would flatten its gradient."""
 
-    def __init__(self, model: nn.Module, traits: ModelTraits) -> None:
+    def __init__(self, model: nn.Module, probe: Tensor) -> None:
         super().__init__()
-        self.model, self.traits = model, traits
+        self.model = model
+        with _LastSoftmax() as last:
+            output = logits_of(model, probe).float()
+        # A confident softmax rounds to 0 and 1, so its input is used wherever that can be had.
+        same_shape = last.logarithm is not None and last.result.shape == output.shape
+        self._undoes = same_shape and not _differ(output, last.result.float())
 
     def forward(self, pixels: Tensor) -> Tensor:
-        if self.traits.is_random:
-            output = _MeanOfDraws.apply(pixels, self.model)
-        else:
-            output = logits_of(self.model, pixels).float()
-        return output.clamp_min(1e-37).log() if self.traits.returns_probabilities else output
+        if not self._undoes:
+            return logits_of(self.model, pixels).float().clamp_min(1e-37).log()
+        with _LastSoftmax() as last:
+            shape = logits_of(self.model, pixels).shape
+        assert last.logarithm is not None
+        return last.logarithm().float().view(shape)
+
+
+class _LastSoftmax(TorchFunctionMode):
+    """Notes the last softmax within it, and how to take `log_softmax` in its place."""
+
+    result: Tensor
+    logarithm: Callable[[], Tensor] | None = None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if func in _LOG_SOFTMAX:
+            self.result, self.logarithm = result, partial(_LOG_SOFTMAX[func], *args, **kwargs or {})
+        return result
+
+
+class EOTModel(nn.Module):
+    """A random model's mean logits over `DRAWS` passes."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return _MeanOfDraws.apply(pixels, self.model)
 
 
 class _MeanOfDraws(torch.autograd.Function):
@@ -96,11 +152,6 @@ class _MeanOfDraws(torch.autograd.Function):
                 score = (logits_of(ctx.model, x) * gradients[0]).sum(1)
             total += input_gradient(score, x)
         return total / DRAWS, None
-
-
-# An FFT in fp32 leaves about 1e-7 of the amplitude in a band that a filter has emptied.
-_NOISE_FLOOR = 1e-5
-_PIXEL_SLACK = 0.05
 
 
 def check_pixels(images: Tensor) -> None:
@@ -142,63 +193,25 @@ def check_labels(labels: Tensor, images: int, outputs: int, name: str = "labels"
         )
 
 
-def check_model(model: nn.Module, images: Tensor) -> int:
-    """Warn of a model, in eval mode, that defeats gradient attacks. Returns its output count."""
-    traits = probe_model(model, images)
-    if traits.is_random:
-        warn(
-            "The model is not deterministic: one image gave two outputs in eval mode. The "
-            f"thorough attack averages its logits over {DRAWS} passes. The other attacks do not, "
-            "so they overstate its robustness."
-        )
-    if traits.depends_on_batch:
-        warn(
-            "The model's output for an image depends on the other images in its batch, as with "
-            "BatchNorm that keeps no running statistics. Every figure then depends on the batch "
-            "size, and an attack that works in one batch may fail in another."
-        )
-    if traits.returns_probabilities:
-        warn(
-            "The model returns probabilities, not logits. A second softmax flattens the "
-            "gradient and overstates robustness. Remove the model's softmax."
-        )
-    return traits.outputs
+def gradient_in_band(gradient: Tensor, band: Band) -> tuple[Tensor, Tensor]:
+    """g_f up to a positive factor for each image, and whether each whole gradient is masked.
+
+    A gradient that is zero or not finite is masked. One that is sound and has only rounding noise
+    in the band is not: the model filters that band out. Both give g_f = 0.
+    """
+    peak = gradient.abs().amax(dim=(1, 2, 3), keepdim=True)
+    # A confident model's gradient can be small enough for its square to underflow.
+    scaled = (gradient / peak).nan_to_num_(0, 0, 0)
+    kept = keep_band(scaled, band)
+    before, after = (
+        torch.linalg.vector_norm(x, dim=(1, 2, 3), keepdim=True) for x in (scaled, kept)
+    )
+    return kept.masked_fill_(after < _NOISE_FLOOR * before, 0), before.flatten() == 0
 
 
-class GradientGuard:
-    """Makes gradients safe to take a step along, and remembers the faults it found."""
-
-    def __init__(self, band: Band, device: torch.device) -> None:
-        self._band = band
-        # Kept on the device and read once, so that a step never waits for the host.
-        self._faults = torch.zeros(3, dtype=torch.bool, device=device)
-
-    def in_band(self, gradient: Tensor) -> Tensor:
-        """g_f up to a positive factor for each image, or 0 where it holds no information."""
-        peak = gradient.abs().amax(dim=(1, 2, 3), keepdim=True)
-        broken, zero = ~peak.isfinite(), peak == 0
-        # A confident model's gradient can be small enough for its square to underflow.
-        scaled = (gradient / peak).nan_to_num_(0, 0, 0)
-        kept = keep_band(scaled, self._band)
-        before, after = (
-            torch.linalg.vector_norm(x, dim=(1, 2, 3), keepdim=True) for x in (scaled, kept)
-        )
-        noise = after < _NOISE_FLOOR * before
-        self._faults |= torch.stack([broken.any(), zero.any(), noise.any()])
-        return kept.masked_fill_(noise, 0)
-
-    def report(self) -> None:
-        causes = (
-            "NaN or infinite, often from a square root or a division at 0 in the model",
-            "zero, masked by a saturated softmax or a step such as rounding, detach or no_grad",
-            f'only rounding noise in band "{self._band}", which the model filters out',
-        )
-        for found, cause in zip(self._faults.tolist(), causes, strict=True):
-            if found:
-                warn(
-                    f"The gradient of some images is {cause}. No gradient step can move them, "
-                    "so robust accuracy may be overstated."
-                )
+def hides_the_figure(masked: int, attacked: int) -> bool:
+    """Whether an attack was masked on too many images for the others to give a figure."""
+    return masked > max(_FEW, _SMALL_SHARE * attacked) or masked >= attacked > 0
 
 
 @dataclass(frozen=True)

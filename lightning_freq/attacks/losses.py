@@ -50,8 +50,9 @@ def dlr(logits: Tensor, labels: Tensor, targets: Tensor | None = None) -> Tensor
     margin / (z₁ − z₃), or (z_target − z_label) / (z₁ − (z₃ + z₄) / 2)."""
     needed = 3 if targets is None else 4
     if logits.shape[1] < needed:
+        name = "dlr" if targets is None else "targeted dlr"
         raise InputError(
-            f"the {'targeted ' * (targets is not None)}dlr loss needs {needed} classes or more, "
+            f"the {name} loss needs {needed} classes or more, "
             f"and the model has {logits.shape[1]}. Use the loss margin."
         )
     top = logits.float().topk(needed).values

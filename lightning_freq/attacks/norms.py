@@ -41,7 +41,10 @@ class Norm(ABC):
 
     @abstractmethod
     def shrunk(self, x: Tensor, eps: float, centre: Tensor | None = None) -> Tensor:
-        """What the budget asks beyond `bounds`. It keeps x − centre in its band and bounds."""
+        """Project x onto the ε-ball around `centre`, which keeps x − centre in its band.
+
+        For L∞ this does nothing, since `bounds` already enforces ε.
+        """
 
 
 class LInf(Norm):

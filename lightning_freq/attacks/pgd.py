@@ -19,6 +19,24 @@ class FPGD(Attack):
     """Equation 9: x ← clip(x + α·sign(g_f)). In L2, g_f / ‖g_f‖ takes the place of the sign.
 
     Stays within ε and the pixel range. The sign leaks about a fifth of the energy out of the band.
+
+    Args:
+        band: The frequencies of the gradient that it follows.
+        eps: The budget ε in `norm`, on the pixel scale of [0, 1].
+        steps: The number of gradient steps, T.
+        step_size: α. By default ε/T.
+        random_start: Whether to start from noise in the band.
+        seed: Seeds the random start and a random target, together with each image.
+        norm: "linf" or "l2".
+        loss: "ce", "margin" or "dlr". By default "ce".
+        target: Aim for the "likeliest", the "least_likely" or a "random" wrong class.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3 * 8 * 8, 4))
+        >>> images = torch.rand(2, 3, 8, 8)
+        >>> result = FPGD("lp3", eps=2 / 255)(model, images, model(images).argmax(1))
+        >>> bool(result.audit.linf.max() < 2.001 / 255)
+        True
     """
 
     method = "fpgd"
@@ -37,6 +55,24 @@ class FPGDL(Attack):
 
     Stays in the band. Nothing is clipped, so L∞ reaches about 10ε. In L2 it divides by ‖g_f‖ and
     keeps the budget, though not the pixel range.
+
+    Args:
+        band: The frequencies of the gradient that it follows.
+        eps: The budget ε in `norm`, on the pixel scale of [0, 1].
+        steps: The number of gradient steps, T.
+        step_size: α. By default ε/T.
+        random_start: Whether to start from noise in the band.
+        seed: Seeds the random start and a random target, together with each image.
+        norm: "linf" or "l2".
+        loss: "ce", "margin" or "dlr". By default "ce".
+        target: Aim for the "likeliest", the "least_likely" or a "random" wrong class.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3 * 8 * 8, 4))
+        >>> images = torch.rand(2, 3, 8, 8)
+        >>> result = FPGDL("lp3", eps=2 / 255)(model, images, model(images).argmax(1))
+        >>> bool(result.audit.leak.max() < 1e-4)
+        True
     """
 
     method = "fpgd_l"
@@ -57,6 +93,24 @@ class StrictPGD(Attack):
 
     Its step shrinks evenly from ε. The last iterate is projected until it leaks under 1e-4 of
     its energy, and only it counts.
+
+    Args:
+        band: The frequencies of the gradient that it follows.
+        eps: The budget ε in `norm`, on the pixel scale of [0, 1].
+        steps: The number of gradient steps, T.
+        step_size: The first step. By default ε.
+        random_start: Whether to start from noise in the band.
+        seed: Seeds the random start and a random target, together with each image.
+        norm: "linf" or "l2".
+        loss: "ce", "margin" or "dlr". By default "ce".
+        target: Aim for the "likeliest", the "least_likely" or a "random" wrong class.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3 * 8 * 8, 4))
+        >>> images = torch.rand(2, 3, 8, 8)
+        >>> result = StrictPGD("hp2", eps=0.5, norm="l2")(model, images, model(images).argmax(1))
+        >>> bool(result.audit.leak.max() < 1e-4 and result.audit.l2.max() < 0.501)
+        True
     """
 
     method = "strict"
@@ -86,6 +140,24 @@ class APGD(Attack):
 
     Stays within ε and the pixel range, and leaks out of the band as F-PGD does.
     After all steps it returns the iterate with the highest loss.
+
+    Args:
+        band: The frequencies of the gradient that it follows.
+        eps: The budget ε in `norm`, on the pixel scale of [0, 1].
+        steps: The number of gradient steps, T.
+        step_size: The first step. By default 2ε.
+        random_start: Whether to start from noise in the band.
+        seed: Seeds the random start and a random target, together with each image.
+        norm: "linf" or "l2".
+        loss: "ce", "margin" or "dlr". By default "ce".
+        target: Aim for the "likeliest", the "least_likely" or a "random" wrong class.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3 * 8 * 8, 4))
+        >>> images = torch.rand(2, 3, 8, 8)
+        >>> result = APGD(eps=0.2, target="likeliest")(model, images, model(images).argmax(1))
+        >>> result.targets.shape == (2,)
+        True
     """
 
     method = "apgd"

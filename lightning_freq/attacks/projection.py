@@ -8,7 +8,6 @@ from torch import Tensor
 
 from lightning_freq.attacks.base import Attack
 from lightning_freq.attacks.state import State
-from lightning_freq.errors import warn
 from lightning_freq.spectral import FULL, keep_band, leak
 
 MAX_LEAK = 1e-4
@@ -87,9 +86,6 @@ def make_feasible(attack: Attack, state: State) -> State:
             z = keep_band(2 * x - z - clean, attack.band).add_(clean).add_(z).sub_(x)
             x = torch.clamp(z, lower, upper)
     else:
-        warn(
-            f'The {attack.method} attack found no perturbation in band "{attack.band}" for some '
-            "images, whose pixels are nearly all saturated. It left them unchanged, so they count "
-            "as robust."
-        )
+        # With nearly all its pixels saturated, an image may find no point. It stays unchanged.
+        state = state | {"masked": state["masked"].index_fill(0, rows, True)}
     return state | {"x": attack.clip(result, state)}

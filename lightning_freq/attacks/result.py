@@ -24,6 +24,8 @@ class Task:
     targets: Tensor | None = None
     stop_when_fooled: bool = False
     training: bool = False
+    soft_labels: Tensor | None = None
+    """N×classes probabilities, whose cross-entropy an attack in training ascends."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,8 @@ class AttackResult:
     """The model's output on `images`."""
     fooled_step: Tensor
     """The first step with a wrong prediction: 0 if wrong when clean, and −1 if there is none."""
+    masked: Tensor
+    """Whether the attack had nothing to follow, such as a gradient that is zero or NaN."""
     clean: Tensor
     band: Band
     forward_passes: Tensor
@@ -45,8 +49,8 @@ class AttackResult:
 
     @property
     def robust(self) -> Tensor:
-        """Whether each image was right when clean and at every iterate that counts."""
-        return self.fooled_step == NEVER
+        """Whether each image was right when clean and at every iterate that counts, unmasked."""
+        return (self.fooled_step == NEVER) & ~self.masked
 
     @property
     def passes(self) -> Tensor:

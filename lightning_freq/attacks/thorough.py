@@ -13,14 +13,14 @@ from torch import Tensor
 
 from lightning_freq.attacks.base import Attack
 from lightning_freq.attacks.black_box import BlackBoxAttack, FourierZOO, Square
-from lightning_freq.attacks.checks import DRAWS, EOTModel, audit, probe_model
+from lightning_freq.attacks.checks import EOTModel, audit
 from lightning_freq.attacks.forward import predict
 from lightning_freq.attacks.losses import is_wrong, lead, margin
 from lightning_freq.attacks.pgd import StrictPGD
 from lightning_freq.attacks.projection import MAX_LEAK, long_step, make_feasible
 from lightning_freq.attacks.result import NEVER, AttackResult, Task
 from lightning_freq.attacks.state import State, at_best, keep_best
-from lightning_freq.errors import InputError, warn
+from lightning_freq.errors import InputError
 from lightning_freq.spectral import FULL, Band, chunk_size
 
 
@@ -89,6 +89,19 @@ class ThoroughAttack(Attack):
     Its images are in the band, the budget and the pixel range at once. Each image leaves with the
     first stage that fools it, and `fooled_step` counts stages. A robust image comes back as close
     to fooled as any stage got it.
+
+    Args:
+        band: The frequencies that the perturbation may have.
+        eps: The budget in `norm`, on the pixel scale of [0, 1].
+        norm: "linf" or "l2".
+        seed: Seeds the restarts and the black-box stages, together with each image.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3 * 8 * 8, 4))
+        >>> images = torch.rand(2, 3, 8, 8)
+        >>> result = ThoroughAttack("lp3", eps=0.5)(model, images, model(images).argmax(1))
+        >>> bool(result.robust.sum() == result.stage.count(""))
+        True
     """
 
     method = "thorough"
@@ -127,18 +140,18 @@ class _Cascade:
 
     def __init__(self, attack: ThoroughAttack, task: Task) -> None:
         self.attack, self.clean, self.labels = attack, task.clean, task.labels
-        self.traits = probe_model(task.model, task.clean)
-        is_odd = self.traits.is_random or self.traits.returns_probabilities
-        self.task = replace(task, model=EOTModel(task.model, self.traits)) if is_odd else task
+        self.task, self.is_random = task, isinstance(task.model, EOTModel)
         self.images, self.logits = task.clean.clone(), predict(self.task.model, task.clean)
         self.gaps = -_leads(self.logits, self.labels)
         self.leads = -self.gaps
         self.fooled_step = torch.where(is_wrong(self.logits, self.labels), 0, NEVER)
+        # An image is masked until a gradient stage works on it, and again if queries do better.
+        self.masked = self._standing() & (attack.eps > 0)
         self.stages = ["clean"]
         self.forward, self.backward = torch.ones_like(self.labels), torch.zeros_like(self.labels)
 
     def climb(self, stage: GradientStage) -> None:
-        count = min(stage.rivals, self.traits.outputs - 1)
+        count = min(stage.rivals, self.logits.shape[1] - 1)
         closest = self.leads.argsort(dim=1, descending=True, stable=True)[:, :count]
         # A class whose logit the model fixes at −∞ is no rival.
         chosen = self._standing()[:, None] & self.leads.gather(1, closest).isfinite()
@@ -157,7 +170,7 @@ class _Cascade:
         self._run("strict", strict, self._standing().nonzero()[:, 0])
 
     def search_without_gradients(self) -> None:
-        if self.traits.is_random:
+        if self.is_random:
             # A search that keeps whichever query looks best would only collect lucky draws.
             return
         by_gradients = self._progress(self.leads).amax(1)
@@ -171,24 +184,15 @@ class _Cascade:
                     slack = _NO_PROGRESS if stage is QUERY_STAGES[-1] else -_NO_PROGRESS
                     chosen &= by_queries >= stage.least_share * by_gradients + slack
                 self._run(search.method, search, chosen.nonzero()[:, 0])
-        if (self._progress(self.leads).amax(1).clamp(max=1) > by_gradients + _CLEAR_LEAD).any():
-            warn(
-                "The model's gradients are masked: on some images a black-box stage of the "
-                "thorough attack beat every stage that follows the gradient. Black-box attacks are "
-                "weak, so robust accuracy may still be overstated. Give the steps of the model "
-                "that hide the gradient, such as rounding or compression, a smooth backward pass."
-            )
+        by_queries = self._progress(self.leads).amax(1).clamp(max=1)
+        self.masked |= by_queries > by_gradients + _CLEAR_LEAD
 
     def result(self) -> AttackResult:
-        if self.traits.is_random:
-            self.forward, self.backward = (
-                DRAWS * (self.forward + self.backward),
-                DRAWS * self.backward,
-            )
         return AttackResult(
             images=self.images,
             logits=self.logits,
             fooled_step=self.fooled_step,
+            masked=self.masked,
             clean=self.clean,
             band=self.attack.band,
             forward_passes=self.forward,
@@ -232,9 +236,12 @@ class _Cascade:
                 seeds=seeds[part],
                 targets=None if rivals is None else rivals[part],
                 # A climb is short, and by going on it leaves no image on the very boundary.
-                stop_when_fooled=rivals is None and not self.traits.is_random,
+                stop_when_fooled=rivals is None and not self.is_random,
             )
-            self._note(rows[part], stage.solve(task))
+            found = stage.solve(task)
+            self._note(rows[part], found)
+            if stage.uses_gradient:
+                self.masked.index_fill_(0, rows[part][~found.masked], False)
         self._confirm(rows.unique())
 
     def _note(self, rows: Tensor, found: AttackResult) -> None:

@@ -1,34 +1,76 @@
-"""Signs in the records that a figure misleads: false robustness, or a model at chance."""
+"""What only all the records of an epoch show: false robustness, and a model at chance."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import pairwise
 
+import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from lightning_freq.attacks import BLACK_BOX_METHODS
+from lightning_freq.attacks.checks import MASKED, hides_the_figure
+from lightning_freq.results.keys import ATTACK, ATTACKED, CLEAN, THREAT
 from lightning_freq.store.records import CONDITION, Records
 
-_THREAT = ["band", "attack_band", "placement", "eps", "norm"]
 _ENOUGH_IMAGES = 10
 # Budgets at which an attack on every frequency fools some images of any ordinary model.
 _TELLING_EPS = {"linf": 8 / 255, "l2": 1.0}
-_ADVICE = "Its gradients may be masked, or the attack too weak. Use attack.method=thorough."
+_NEAR_CHANCE = 0.05
 
 
 def with_attack_warnings(records: Records) -> Records:
-    """One epoch's records, with a warning for each sign that they overstate robustness."""
-    attacked = records.table.filter(
-        (pc.field("family") == "attack")
-        # Made without the filter that follows it, a perturbation need not do any harm.
-        & (pc.field("placement") != "filter_last")
+    """One epoch's records, with no `rank` or `fooled_step` where an attack measured nothing.
+
+    Warnings say where that is, and name the upper bounds that are plainly loose.
+    """
+    table = records.table
+    if "masked" not in table.column_names:
+        return records
+    is_attacked = pc.is_in(table["family"], pa.array(ATTACKED))
+    columns = [*CONDITION, "family", "image", "label", "rank", "fooled_step", "masked"]
+    rows = table.select(columns).filter(is_attacked).to_pandas()
+    rows.index = np.flatnonzero(is_attacked.to_numpy())
+    rows = rows.assign(right=rows["rank"] == 1, masked=rows["masked"].eq(True))
+    # Made without the filter that follows it, a perturbation need not do any harm.
+    rows["is_bound"] = (
+        (rows["family"] == ATTACK)
+        & (rows["placement"] != "filter_last")
+        & rows["attack"].isin(records.info.bounded)
     )
-    rows = attacked.select([*CONDITION, "image", "label", "rank", "fooled_step"]).to_pandas()
-    rows = rows[rows["attack"].isin(records.info.bounded)].assign(right=rows["rank"] == 1)
-    found = [*_against_budget(rows), *_at_any_cost(rows), *_against_black_box(rows)]
-    warnings = list(dict.fromkeys([*records.info.warnings, *found]))
-    return replace(records, info=replace(records.info, warnings=warnings))
+    unmeasured, warnings = np.zeros(len(table), bool), []
+    for _, group in rows.groupby(CONDITION, sort=False):
+        left_out, warning = _unmeasured(group)
+        if len(left_out):
+            unmeasured[left_out] = True
+            warnings.append(warning)
+    bounds = rows[rows["is_bound"] & ~unmeasured[rows.index]]
+    warnings += [*_against_budget(bounds), *_against_black_box(bounds)]
+    for name in ("rank", "fooled_step"):
+        kept = pc.if_else(pa.array(unmeasured), None, table[name])
+        table = table.set_column(table.column_names.index(name), name, kept)
+    return _with_warnings(replace(records, table=table), warnings)
+
+
+def _unmeasured(rows: pd.DataFrame) -> tuple[pd.Index, str]:
+    """Those of one condition's records that say nothing of robustness, and why."""
+    first, right = rows.iloc[0], rows[rows["right"]]
+    attacked = rows[rows["fooled_step"] != 0]
+    if len(right) and hides_the_figure(attacked["masked"].sum(), len(attacked)):
+        return rows.index, f"Some attacks are not measured, since they were masked. {MASKED}"
+    # At L∞ ε = 0.5 every image can become the same grey one, which has only one class.
+    has_no_limit = first["norm"] == "linf" and first["eps"] >= 0.5
+    is_unfiltered = first["band"] == first["attack_band"] == "full"
+    if first["is_bound"] and has_no_limit and is_unfiltered and right["label"].nunique() > 1:
+        return rows.index, (
+            f"{_name(first)} is not measured at ε = 0.5: images of several classes withstood it, "
+            "though that budget can turn any image grey."
+        )
+    return right.index[right["masked"]], (
+        "An attack was masked on a few images, whose gradient is zero or NaN. Its figure is for "
+        "the other images."
+    )
 
 
 def _against_budget(rows: pd.DataFrame) -> Iterator[str]:
@@ -47,27 +89,15 @@ def _against_budget(rows: pd.DataFrame) -> Iterator[str]:
             if _clearly_more(right[large], right[small]) or (is_level and should_fall):
                 yield (
                     f"The model's accuracy under {_name(first)} does not fall as ε grows from "
-                    f"{small:.3g} to {large:.3g}. Unless every image that is left lies far from "
-                    "the model's boundary, robust accuracy is overstated. Try a larger ε, and "
-                    "attack.method=thorough."
+                    f"{small:.3g} to {large:.3g}. It is an upper bound on robust accuracy, and "
+                    "probably a loose one. Try a larger ε, and attack.method=thorough."
                 )
                 break
 
 
-def _at_any_cost(rows: pd.DataFrame) -> Iterator[str]:
-    """At L∞ ε = 0.5 every image can become the same grey one, which has only one class."""
-    unbounded = rows.query("norm == 'linf' and eps >= 0.5 and band == attack_band == 'full'")
-    for _, group in unbounded.groupby(CONDITION):
-        if group.loc[group["right"], "label"].nunique() > 1:
-            yield (
-                f"The model withstands {_name(group.iloc[0])} at ε = 0.5, which is enough to turn "
-                f"any image grey. {_ADVICE}"
-            )
-
-
 def _against_black_box(rows: pd.DataFrame) -> Iterator[str]:
     """An attack that knows the gradient can do all that one without it can."""
-    for _, threat in rows.groupby(_THREAT):
+    for _, threat in rows.groupby(THREAT):
         is_blind = threat["attack"].isin(BLACK_BOX_METHODS)
         survives = threat[~is_blind].groupby("image")["right"].all()
         for _, blind in threat[is_blind].groupby("attack"):
@@ -75,7 +105,8 @@ def _against_black_box(rows: pd.DataFrame) -> Iterator[str]:
             if _clearly_more(*both):
                 yield (
                     f"The black-box attack {_name(blind.iloc[0])} fools the model on more images "
-                    f"than all attacks that follow the gradient. {_ADVICE}"
+                    "than all attacks that follow the gradient, so those are loose upper bounds. "
+                    "Read the row worst_case, or use attack.method=thorough."
                 )
 
 
@@ -90,20 +121,21 @@ def _name(row: pd.Series) -> str:
     return f"{row['attack']} in {row['attack_band']}{through}"
 
 
-_MARGIN = 0.05
-
-
 def with_chance_warning(records: Records, outputs: int) -> Records:
     """A model that only guesses has most often been loaded wrongly."""
     band = records.info.band
-    clean = records.table.filter((pc.field("band") == band) & (pc.field("family") == "clean"))
+    clean = records.table.filter((pc.field("band") == band) & (pc.field("family") == CLEAN))
     top1 = (clean["rank"].to_numpy() == 1).mean()
-    if top1 > 1 / outputs + _MARGIN:
+    if top1 > 1 / outputs + _NEAR_CHANCE:
         return records
     check = "Check" if band == "full" else f"If {band} should hold the class, check"
-    doubt = (
+    warning = (
         f"The model is at chance on clean images: {top1:.1%} with {outputs:,} outputs. "
         f"{check} its weights, its normalisation, and which output each label means."
     )
-    warnings = list(dict.fromkeys([*records.info.warnings, doubt]))
+    return _with_warnings(records, [warning])
+
+
+def _with_warnings(records: Records, more: Iterable[str]) -> Records:
+    warnings = list(dict.fromkeys([*records.info.warnings, *more]))
     return replace(records, info=replace(records.info, warnings=warnings))

@@ -1,21 +1,24 @@
 """Conditions: what the network is shown, and which ones a run's settings ask for."""
 
+import math
 import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import InitVar, dataclass
+from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
-from lightning_freq.attacks import Attack
+from lightning_freq.attacks import ROLES, Attack, attack_band
 from lightning_freq.errors import InputError
-from lightning_freq.evaluation.config import AttackConfig, EvalConfig
+from lightning_freq.evaluation.config import THROUGH, AttackConfig, EvalConfig
 from lightning_freq.evaluation.perturbations import Perturbation, parse
-from lightning_freq.evaluation.perturbations.attack import CONTROLS, Attacked
+from lightning_freq.evaluation.perturbations.attack import Attacked
 from lightning_freq.evaluation.perturbations.noise import grid
 from lightning_freq.spectral import FULL, Band, parse_bands
 from lightning_freq.store.records import CONDITION
 
+MAX_CONDITIONS = 10_000
+TRAINING_ATTACK_LIMIT = 500
 PAPER_SIDE = 224
 _DEFAULT_NAMES = ("full", "lp10", "lp30", "lp65", "hp10", "hp30", "hp65", "bp0:120:15")
 DEFAULT_BANDS = parse_bands(_DEFAULT_NAMES)
@@ -23,13 +26,19 @@ DEFAULT_BANDS = parse_bands(_DEFAULT_NAMES)
 _NEAR_PAPER = range(128, 321)
 _RADII = re.compile(r"^(lp|hp|bp|bs)[\d.:-]+")
 
-
-def default_bands(size: tuple[int, int]) -> list[Band]:
-    """`full`, three low-passes, three high-passes and about eight rings, for this H×W."""
-    return suited_bands(_DEFAULT_NAMES, size)
+Size = tuple[int, int]
 
 
-def suited_bands(names: Iterable[str], size: tuple[int, int]) -> list[Band]:
+def default_bands(size: Size, highest_radius: float = math.inf) -> list[Band]:
+    """`full`, three low-passes, three high-passes and about eight rings, for this H×W.
+
+    Images that were enlarged hold nothing beyond `highest_radius`, so bands there are left out.
+    """
+    bands = suited_bands(_DEFAULT_NAMES, size)
+    return [band for band in bands if not band.lies_beyond(highest_radius, *size)]
+
+
+def suited_bands(names: Iterable[str], size: Size) -> list[Band]:
     """A list of names and ranges that was written for 224×224, for images of this H×W.
 
     Far from 224 its radii are scaled and rounded. A band that then holds nothing, or everything
@@ -57,36 +66,15 @@ def _scaled(text: str, side: int) -> str:
     return text if side in _NEAR_PAPER else re.sub(r"[\d.]+", scaled, text)
 
 
-__all__ = [
-    "DEFAULT_BANDS",
-    "Condition",
-    "attacks_in",
-    "default_bands",
-    "evaluation_conditions",
-    "training_conditions",
-]
-
-MAX_CONDITIONS = 10_000
-TRAINING_ATTACK_LIMIT = 500
-
-Size = tuple[int, int]
-
-
 @dataclass(frozen=True)
 class Condition:
     band: Band
     perturbation: Perturbation | None = None
-    """A bare `Attack` is taken too, and `control` may then name one of its controls."""
     placement: str = "filter_first"
-    control: InitVar[str | None] = None
     limit: int | None = None
-    """It applies to this many images from the start of the balanced order."""
+    """It applies to this many images from the start of the evaluation's order."""
     gradient_limit: int = 0
     """So many of those also get the spectrum of their input gradient."""
-
-    def __post_init__(self, control: str | None) -> None:
-        if isinstance(self.perturbation, Attack):
-            object.__setattr__(self, "perturbation", CONTROLS[control](self.perturbation))
 
     def columns(self) -> dict[str, Any]:
         """How records name this condition."""
@@ -98,26 +86,40 @@ class Condition:
 
 
 def training_conditions(
-    band: Band, size: Size, settings: EvalConfig, attack: AttackConfig, seed: int
+    band: Band,
+    size: Size,
+    settings: EvalConfig,
+    attack: AttackConfig,
+    seed: int,
+    highest_radius: float = math.inf,
 ) -> list[Condition]:
     """After each epoch: every band on a subset, and attacks on the training band's input."""
-    bands = default_bands(size) if settings.bands is None else _named(settings.bands, size)
+    if settings.bands is None:
+        bands = default_bands(size, highest_radius)
+    else:
+        bands = _named(settings.bands, size)
     limit = attack.limit or TRAINING_ATTACK_LIMIT
     sweep_limit = min(settings.limit or settings.sweep_limit, settings.sweep_limit)
     clean = [Condition(other, limit=sweep_limit) for other in bands]
     attacked = _attacked(attack, attack.method or ["fpgd"], [band], band, size, limit, seed)
     further = _further(settings, [band], size, sweep_limit)
-    return _plan(band, size, settings, clean, attacked + further)
+    return _plan(band, size, highest_radius, settings, clean, attacked + further)
 
 
 def evaluation_conditions(
-    band: Band, size: Size, settings: EvalConfig, attack: AttackConfig, seed: int
+    band: Band,
+    size: Size,
+    settings: EvalConfig,
+    attack: AttackConfig,
+    seed: int,
+    highest_radius: float = math.inf,
 ) -> list[Condition]:
     """In `eval`: every input band, crossed with every attack band and every other perturbation."""
     bands = _named(settings.bands or [str(band)], size)
+    clean = [Condition(other) for other in bands]
     attacked = _attacked(attack, attack.method or [], bands, band, size, attack.limit, seed)
     further = _further(settings, bands, size, settings.limit)
-    return _plan(band, size, settings, [Condition(other) for other in bands], attacked + further)
+    return _plan(band, size, highest_radius, settings, clean, attacked + further)
 
 
 def attacks_in(conditions: Sequence[Condition]) -> list[Attack]:
@@ -126,11 +128,24 @@ def attacks_in(conditions: Sequence[Condition]) -> list[Attack]:
 
 
 def _plan(
-    band: Band, size: Size, settings: EvalConfig, clean: list[Condition], perturbed: list[Condition]
+    band: Band,
+    size: Size,
+    highest_radius: float,
+    settings: EvalConfig,
+    clean: list[Condition],
+    perturbed: list[Condition],
 ) -> list[Condition]:
     band.check(*size)
     conditions = [Condition(band, gradient_limit=settings.gradient_limit)]
-    conditions += [condition for condition in clean if condition.band != band] + perturbed
+    conditions += [condition for condition in clean if condition.band != band]
+    for condition in conditions:
+        if condition.band.lies_beyond(highest_radius, *size):
+            raise InputError(
+                f'band "{condition.band}" would hold only what enlarging adds: the largest image '
+                f"has no detail beyond radius {highest_radius:.1f}. Choose a lower band, or larger "
+                "images."
+            )
+    conditions += perturbed
     if settings.heatmap_stride:
         _check_count(size[0] * size[1] // (2 * settings.heatmap_stride**2))
         waves = grid(size, settings.heatmap_stride, settings.heatmap_norm)
@@ -176,20 +191,27 @@ def _attacked(
     methods = [method for method in methods if method != "none"]
     if not methods:
         return []
+    names = [str(name).lower() for name in config.bands]
     targets: list[Band] = []
-    training_band = training_band.plain
-    for name in (str(name).lower() for name in config.bands):
-        if name == "out":
-            targets += [~training_band] if (~training_band).bins(*size) else []
-        else:
-            targets += [training_band] if name == "in" else _named([name], size)
+    for name in names:
+        if name in ROLES:
+            target = attack_band(name, training_band)
+            # Nothing lies outside `full`.
+            if target.bins(*size):
+                targets.append(target)
+        elif name != THROUGH:
+            targets += _named([name], size)
     attacks = config.attacks(methods, list(dict.fromkeys(targets)), seed)
     controls = config.controls()
     _check_count(len(attacks) * len(config.placement) * len(inputs) * len(controls))
     # In this order, the conditions that share one run of an attack are neighbours.
+    planned = list(product(attacks, config.placement, inputs, controls))
+    if THROUGH in names:
+        adaptive = config.attacks(methods, [FULL], seed)
+        planned += product(adaptive, ["adaptive"], [training_band], controls)
     return [
         Condition(band, control(attack), placement, limit=limit)
-        for attack, placement, band, control in product(attacks, config.placement, inputs, controls)
+        for attack, placement, band, control in planned
     ]
 
 

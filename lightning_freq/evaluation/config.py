@@ -3,9 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import product
-from typing import Any
 
-from lightning_freq.attacks import BLACK_BOX_METHODS, METHODS, Attack, ThoroughAttack
+from lightning_freq.attacks import (
+    BLACK_BOX_METHODS,
+    METHODS,
+    ROLES,
+    Attack,
+    ThoroughAttack,
+    make_attack,
+)
 from lightning_freq.attacks.base import MAX_QUERIES, MAX_STEPS
 from lightning_freq.attacks.black_box import DEFAULT_QUERIES
 from lightning_freq.attacks.losses import TARGET_RULES, loss_name
@@ -17,6 +23,7 @@ from lightning_freq.parsing import Section
 from lightning_freq.spectral import FULL, Band, parse_bands, without_files
 
 PLACEMENTS = ("filter_first", "filter_last", "adaptive")
+THROUGH = "through"
 _STEPWISE = ("steps", "step_size", "random_start", "loss", "target")
 
 
@@ -27,7 +34,9 @@ class AttackConfig(Section):
     `thorough`, or `none`. By default `fpgd` in `train`. In `eval`, another attack setting asks
     for `thorough`, or for `fpgd` if only stepwise methods have it. Otherwise there is no attack."""
     bands: list[str] = field(default_factory=lambda: ["in", "out"])
-    """Attack bands: names, ranges, `in` for the training band and `out` for its complement."""
+    """Attack bands: names, ranges, `in` for the training band and `out` for its complement.
+    `through` is every frequency, attacked through the training band's filter. `eval` and
+    `analyze` add it by default for a model that was trained on a band."""
     eps: list[float] = field(default_factory=lambda: [1 / 255])
     """One or more budgets in `attack.norm`, on the pixel scale of [0, 1]: `2/255`."""
     steps: int = 10
@@ -67,7 +76,7 @@ class AttackConfig(Section):
         for placement in self.placement:
             check_choice("attack.placement", placement, PLACEMENTS)
         for name in self.bands:
-            if str(name).lower() not in ("in", "out"):
+            if str(name).lower() not in (*ROLES, THROUGH):
                 parse_bands(name)
         losses = [loss_name("attack.loss", loss) for loss in self.loss or ()]
         object.__setattr__(self, "loss", list(dict.fromkeys(losses)) or None)
@@ -97,30 +106,40 @@ class AttackConfig(Section):
         is_stepwise = any(map(self.is_set, _STEPWISE))
         return replace(self, method=["fpgd" if is_stepwise else ThoroughAttack.method])
 
+    def with_default_bands(self, training_band: Band | str) -> "AttackConfig":
+        """For `eval` and `analyze`: a model behind a filter is also attacked before the filter."""
+        is_chosen = self.is_set("bands") or self.is_set("placement")
+        if is_chosen or self.method in (None, ["none"]) or Band.parse(training_band) == FULL:
+            return self
+        return replace(self, bands=[*ROLES, THROUGH])
+
     def attacks(self, methods: Sequence[str], bands: Sequence[Band], seed: int) -> list[Attack]:
         """Each method on each attack band, at each budget and with each loss."""
         losses: Sequence[str | None] = self.loss or [None]
         attacks = (
-            self._attack(method, band, eps, loss, seed)
+            make_attack(
+                method,
+                band,
+                eps,
+                steps=self.steps,
+                step_size=self.step_size,
+                random_start=self.random_start,
+                queries=self.queries,
+                seed=seed,
+                norm=self.norm,
+                loss=loss,
+                target=self.target,
+            )
             for method, band, eps, loss in product(methods, bands, self.eps, losses)
             # Square knows only the full band. Asked for other bands alone, it says so.
             if method != "square" or band == FULL or FULL not in bands
         )
         return list(dict.fromkeys(attacks))
 
-    def _attack(self, method: str, band: Band, eps: float, loss: str | None, seed: int) -> Attack:
-        if method == ThoroughAttack.method:
-            return ThoroughAttack(band, eps, self.norm, seed)
-        goal: dict[str, Any] = {"norm": self.norm, "loss": loss, "target": self.target}
-        if method in BLACK_BOX_METHODS:
-            return BLACK_BOX_METHODS[method](band, eps, self.queries, seed, **goal)
-        return METHODS[method](
-            band, eps, self.steps, self.step_size, self.random_start, seed, **goal
-        )
-
     def controls(self) -> list[type[Attacked]]:
         """What is measured of each attack: itself, and then the controls that are asked for."""
-        return [Attacked, *[Rounded] * self.round_8bit, *[MatchedNoise] * self.noise_control]
+        asked = {Attacked: True, Rounded: self.round_8bit, MatchedNoise: self.noise_control}
+        return [kind for kind, is_asked in asked.items() if is_asked]
 
 
 @dataclass(frozen=True)
@@ -133,7 +152,8 @@ class EvalConfig:
     """Use a seeded subset of this many images, in the classes' proportions. By default all."""
     training_images: str = "drop"
     """What becomes of images that the model is known to have been trained on: `drop` leaves them
-    out and counts them, and `keep` measures them with the others."""
+    out and counts them, and `keep` measures them with the others. `by_split` keeps to the images
+    that a training held out, and looks for no copies."""
     sweep_limit: int = 2000
     """During training, the images seen through each band other than the training band."""
     gradient_limit: int = 64
@@ -157,7 +177,7 @@ class EvalConfig:
             listed = given if isinstance(given, list | tuple) else [given]
             texts = dict.fromkeys(map(PerturbationText.of, listed))
             object.__setattr__(self, "perturbations", list(texts))
-        check_choice("eval.training_images", self.training_images, ("drop", "keep"))
+        check_choice("eval.training_images", self.training_images, ("drop", "keep", "by_split"))
         check_range("eval.limit", self.limit, 1, MAX_IMAGES)
         check_range("eval.sweep_limit", self.sweep_limit, 1, MAX_IMAGES)
         check_range("eval.gradient_limit", self.gradient_limit, 0, MAX_IMAGES)

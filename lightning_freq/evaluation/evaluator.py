@@ -12,19 +12,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lightning_freq.attacks.checks import check_labels, check_model, check_pixels
+from lightning_freq.attacks.checks import CheckedModel, check_labels, check_model, check_pixels
 from lightning_freq.attacks.forward import evaluating, input_gradient, logits_of
 from lightning_freq.attacks.losses import margin
 from lightning_freq.errors import InputError, warn
 from lightning_freq.evaluation.conditions import Condition
-from lightning_freq.evaluation.perturbation_input import (
-    Batch,
-    Images,
-    ImageSource,
-    Others,
-    Pairs,
-    PerturbationInput,
-)
+from lightning_freq.evaluation.images import Images, ImageSource, Others, Pairs
+from lightning_freq.evaluation.perturbation_input import BatchCache, PerturbationInput
 from lightning_freq.evaluation.perturbations.attack import Attacked
 from lightning_freq.evaluation.perturbations.base import Perturbation, Perturbed, sizes
 from lightning_freq.fp32 import disable_tf32
@@ -48,7 +42,7 @@ class Evaluator:
     """Where the batches come from. A perturbation of two images takes its second from there."""
     classes: Sequence[int] = ()
     """The outputs that the data has. If the model has more, records get a rank among these too."""
-    _outputs: int | None = field(default=None, init=False)
+    _checked: CheckedModel | None = field(default=None, init=False)
 
     def records(
         self, images: Images, stopped: Callable[[], bool] = lambda: False
@@ -65,16 +59,16 @@ class Evaluator:
             disable_tf32(),
             torch.autocast(images.pixels.device.type, torch.bfloat16, enabled=self.bf16),
         ):
-            if self._outputs is None:
-                self._outputs = check_model(self.model, images.pixels)
-            check_labels(images.labels, len(images.ids), self._outputs)
-            found = self._measure(images, stopped)
+            checked = self._checked = self._checked or check_model(self.model, images.pixels)
+            check_labels(images.labels, len(images.ids), checked.outputs)
+            batch = BatchCache(images, checked, self.fill, self.seed, self._others)
+            found = self._measure(batch, stopped)
         if any(-1 in table["prediction"].to_numpy() for table in found):
             warn("The model returned NaN for some images. They count as wrong, with prediction −1.")
         yield from found
 
-    def _measure(self, images: Images, stopped: Callable[[], bool]) -> list[pa.Table]:
-        batch = Batch(images, self.model, self.fill, self.seed, self._others)
+    def _measure(self, batch: BatchCache, stopped: Callable[[], bool]) -> list[pa.Table]:
+        images = batch.images
         energy = cache(partial(BandEnergy, images.pixels))
         names, measured = [], []
         for condition in self.conditions:
@@ -82,18 +76,18 @@ class Evaluator:
                 return []
             if not (count := batch.count(condition.limit)):
                 continue
-            scene = PerturbationInput(batch, count, condition.band, condition.placement)
+            inputs = PerturbationInput(batch, count, condition.band, condition.placement)
             if condition.perturbation is None:
-                logits = scene.clean_logits()
-                columns = _spectrum_columns(scene, batch.count(condition.gradient_limit))
-                columns |= {name: x[:count] for name, x in energy().columns(scene.band).items()}
+                logits = inputs.clean_logits()
+                columns = _spectrum_columns(inputs, batch.count(condition.gradient_limit))
+                columns |= {name: x[:count] for name, x in energy().columns(inputs.band).items()}
             else:
-                logits, columns = _perturbed(scene, condition.perturbation)
-            columns |= outcome(logits, scene.labels)
+                logits, columns = _perturbed(inputs, condition.perturbation)
+            columns |= outcome(logits, inputs.labels)
             # An attack stops at any wrong output, so it has not tried to win among these.
             is_attack = isinstance(condition.perturbation, Attacked)
             if 0 < len(self.classes) < logits.shape[1] and not is_attack:
-                columns["rank_subset"] = _rank_among(self.classes, logits, scene.labels)
+                columns["rank_subset"] = _rank_among(self.classes, logits, inputs.labels)
             names.append({"run": self.run, "epoch": self.epoch, **condition.columns()})
             measured.append({"image": list(images.ids[:count]), **columns})
         return tables(names, measured)
@@ -108,24 +102,24 @@ class Evaluator:
         return Pairs(self.source, self.seed)
 
 
-def _spectrum_columns(scene: PerturbationInput, gradients: int) -> Columns:
+def _spectrum_columns(inputs: PerturbationInput, gradients: int) -> Columns:
     if not gradients:
         return {}
-    pixels, labels = scene.pixels[:gradients], scene.labels[:gradients]
-    return {"gradient_spectrum": gradient_spectrum(scene.model, pixels, labels)}
+    pixels, labels = inputs.pixels[:gradients], inputs.labels[:gradients]
+    return {"gradient_spectrum": gradient_spectrum(inputs.model, pixels, labels)}
 
 
-def _perturbed(scene: PerturbationInput, perturbation: Perturbation) -> tuple[Tensor, Columns]:
-    result = perturbation.apply(scene)
-    if not isinstance(result, Perturbed) or result.pixels.shape != scene.pixels.shape:
+def _perturbed(inputs: PerturbationInput, perturbation: Perturbation) -> tuple[Tensor, Columns]:
+    result = perturbation.apply(inputs)
+    if not isinstance(result, Perturbed) or result.pixels.shape != inputs.pixels.shape:
         raise InputError(
             f'perturbation "{perturbation.key}": `apply` must return Perturbed(pixels), with '
-            f"pixels of the shape that it was given, {tuple(scene.pixels.shape)}."
+            f"pixels of the shape that it was given, {tuple(inputs.pixels.shape)}."
         )
-    logits = scene.logits(result.pixels) if result.logits is None else result.logits
+    logits = inputs.logits(result.pixels) if result.logits is None else result.logits
     columns = dict(result.columns)
     if "l2" not in columns:
-        columns |= sizes(result.pixels - scene.pixels)
+        columns |= sizes(result.pixels - inputs.pixels)
     return logits, columns
 
 

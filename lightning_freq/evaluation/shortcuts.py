@@ -5,10 +5,11 @@ when it is removed. Each level divides a class's most harmful cells in four, and
 """
 
 import logging
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from functools import cached_property, lru_cache, partial
-from itertools import chain
+from functools import cache, cached_property, lru_cache, partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,13 +20,15 @@ from torch import Tensor, nn
 from lightning_freq.attacks.checks import check_labels, check_model, check_pixels
 from lightning_freq.attacks.forward import evaluating, predict
 from lightning_freq.attacks.noise import seeds_from_ids
+from lightning_freq.data.batch_source import EvaluationBatch, own_share
 from lightning_freq.distributed import ranks, signals
 from lightning_freq.errors import InputError, Interrupted
 from lightning_freq.evaluation.conditions import Condition
 from lightning_freq.evaluation.evaluator import Evaluator
-from lightning_freq.evaluation.perturbation_input import Images, ImageSource
+from lightning_freq.evaluation.images import Images, ImageSource
 from lightning_freq.evaluation.perturbations.shortcuts import Shortcuts, ThroughMap
 from lightning_freq.fp32 import disable_tf32
+from lightning_freq.models.classifier import device_of
 from lightning_freq.spectral import Band, BandFilter, Fill
 from lightning_freq.spectral.array_mask import ArrayMask
 from lightning_freq.spectral.band import frequencies, pair_index, squared_radius
@@ -148,8 +151,9 @@ class Searcher:
     fill: Fill
     band: Band
     """The input band, through which the model sees every image."""
-    images: int
-    """The search sees this many from the start of the source."""
+    positions: Sequence[int]
+    """Those of the images that the search sees."""
+    device: torch.device
 
     def run(self, folder: Path | None) -> Search:
         """Each level is saved in `folder`, if there is one.
@@ -157,48 +161,42 @@ class Searcher:
         That spares a resumed run the work. It also ensures the same maps as before, which near
         ties would not on other hardware.
         """
-        file = folder and folder / f"search-{self.band}-{self.images}.pt"
+        file = folder and folder / f"search-{self.band}-{len(self.positions)}.pt"
         # Half precision would drown the small changes that one bin makes.
-        full_precision = torch.autocast(self._device.type, enabled=False)
+        full_precision = torch.autocast(self.device.type, enabled=False)
         with evaluating(self.model), disable_tf32(), full_precision:
-            search = ranks.on_every(self._start)
+            model, search = ranks.on_every(self._start)
             search = replace(search, levels=ranks.on_first(lambda: _saved_levels(file)))
             while not search.is_finished:
-                search = replace(search, levels=[*search.levels, self._score(*search.next_cells())])
+                level = self._score(model, *search.next_cells())
+                search = replace(search, levels=[*search.levels, level])
                 ranks.on_first(partial(_save_levels, search, file))
         return search
 
-    def batches(self, positions: range) -> Iterator[Images]:
-        return (batch for batch in self.source.batches(positions, self._device) if batch.ids)
-
-    @property
-    def _device(self) -> torch.device:
-        return next(chain(self.model.parameters(), self.model.buffers()), torch.empty(0)).device
-
-    def _start(self) -> Search:
-        batch = next(self.batches(range(self.images)), None)
-        if batch is None:
-            raise InputError("every image of the search for shortcuts is damaged.")
+    def _start(self) -> tuple[nn.Module, Search]:
+        (batch,) = self.source.batches(self.positions[:1], self.device, workers=0)
         check_pixels(batch.pixels)
         height, width = batch.pixels.shape[-2:]
-        return Search((height, width), check_model(self.model, batch.pixels))
+        checked = check_model(self.model, batch.pixels)
+        return checked.model, Search((height, width), checked.outputs)
 
-    def _score(self, side: int, cells: Tensor) -> Level:
+    def _score(self, model: nn.Module, side: int, cells: Tensor) -> Level:
         if ranks.rank() == 0:
-            log.info(f"Searching {self.images:,} images for maps, in cells of {side}×{side} bins.")
-        own = ranks.on_every(lambda: self._own_harm(side, cells))
+            count = len(self.positions)
+            log.info(f"Searching {count:,} images for maps, in cells of {side}×{side} bins.")
+        own = ranks.on_every(lambda: self._own_harm(model, side, cells))
         if ranks.any_of(signals.stop_requested())[0]:
             raise Interrupted
         return Level(side, cells, torch.stack(ranks.gather(own)).sum(0))
 
-    def _own_harm(self, side: int, cells: Tensor) -> Tensor:
+    def _own_harm(self, model: nn.Module, side: int, cells: Tensor) -> Tensor:
         total = torch.zeros(cells.shape, dtype=torch.float64)
-        for batch in self.batches(range(ranks.rank(), self.images, ranks.world_size())):
+        for batch in self.source.batches(own_share(self.positions), self.device):
             if signals.stop_requested():
                 break
             check_labels(batch.labels, len(batch.ids), len(cells))
             pixels = BandFilter(self.band, self.fill)(batch.pixels)
-            total += harm_of(self.model, pixels, batch.labels.long(), self.fill, side, cells)
+            total += harm_of(model, pixels, batch.labels.long(), self.fill, side, cells)
         return total
 
 
@@ -214,49 +212,48 @@ def _save_levels(search: Search, file: Path | None) -> None:
 
 @dataclass
 class _WithMaps(Evaluator):
-    tests: Mapping[int, Evaluator] = field(default_factory=dict)
-    """The evaluators of maps, by the number of images that their search saw."""
+    tests: Mapping[tuple[int, ...], Evaluator] = field(default_factory=dict)
+    """The evaluators of maps, by the positions of the images that their search saw."""
 
     def records(
         self, images: Images, stopped: Callable[[], bool] = lambda: False
     ) -> Iterator[pa.Table]:
         yield from super().records(images, stopped)
         for searched, test in self.tests.items():
-            yield from test.records(_Unseen.of(images, searched), stopped)
+            yield from test.records(_without(images, set(searched)), stopped)
 
 
-class _Unseen(NamedTuple):
-    pixels: Tensor
-    labels: Tensor
-    ids: Sequence[str]
-    positions: Sequence[int]
-    skipped: Sequence[str] = ()
-
-    @classmethod
-    def of(cls, images: Images, searched: int) -> "_Unseen":
-        rows = slice(sum(position < searched for position in images.positions), None)
-        return cls(
-            images.pixels[rows], images.labels[rows], images.ids[rows], images.positions[rows]
-        )
+def _without(images: Images, positions: set[int]) -> Images:
+    rows = [row for row, position in enumerate(images.positions) if position not in positions]
+    ids, kept = [images.ids[row] for row in rows], [images.positions[row] for row in rows]
+    return EvaluationBatch(images.pixels[rows], images.labels[rows], ids, kept)
 
 
-def with_maps(evaluator: Evaluator, folder: Path | None) -> Evaluator:
+def with_maps(
+    evaluator: Evaluator, folder: Path | None, device: torch.device | None = None
+) -> Evaluator:
     """The evaluator, after any search that its conditions ask for. All processes must call it."""
+    device = device or device_of(evaluator.model)
     plain: list[Condition] = []
-    tests: dict[int, list[Condition]] = {}
-    searches: dict[tuple[Band, int], Search] = {}
+    tests: dict[tuple[int, ...], list[Condition]] = {}
+    searches: dict[tuple[Band, tuple[int, ...]], Search] = {}
+    listed = cache(partial(_listed, evaluator.source, device))
     for condition in evaluator.conditions:
         if not isinstance(request := condition.perturbation, Shortcuts):
             plain.append(condition)
             continue
-        searcher = _searcher(evaluator, condition, request)
-        examples = ranks.on_every(partial(_examples, searcher, evaluator.seed))
-        if (key := (searcher.band, searcher.images)) not in searches:
-            searches[key] = searcher.run(folder)
-        for label, seeds in examples.items():
+        assert evaluator.source is not None
+        seen, unseen = _split(listed(condition.limit), request)
+        positions = tuple(image.position for image in seen)
+        if (key := (condition.band, positions)) not in searches:
+            searches[key] = Searcher(
+                evaluator.model, evaluator.source, evaluator.fill, condition.band, positions, device
+            ).run(folder)
+        for label in sorted({image.label for image in seen}):
             band = ArrayMask.of(searches[key].map(label, request.percent / 100))
             control = RandomMask(band, (evaluator.seed + label) % 10**9)
-            tests.setdefault(searcher.images, []).extend(
+            seeds = tuple(seeds_from_ids(_examples(unseen, label), evaluator.seed))
+            tests.setdefault(positions, []).extend(
                 replace(condition, perturbation=through)
                 for through in (
                     ThroughMap(request, label, band, evaluator.fill, examples=seeds),
@@ -268,31 +265,51 @@ def with_maps(evaluator: Evaluator, folder: Path | None) -> Evaluator:
     rest = replace(evaluator, conditions=plain)
     return _WithMaps(
         **{entry.name: getattr(rest, entry.name) for entry in fields(rest) if entry.init},
-        tests={count: replace(evaluator, conditions=maps) for count, maps in tests.items()},
+        tests={seen: replace(evaluator, conditions=maps) for seen, maps in tests.items()},
     )
 
 
-def _searcher(evaluator: Evaluator, condition: Condition, request: Shortcuts) -> Searcher:
-    """At least half of the images are kept from the search."""
-    source = evaluator.source
-    if source is None or (total := min(len(source), condition.limit or len(source))) < 2:
-        raise InputError(f'"{request.key}" needs some images to search, and others to test on.')
-    images = min(request.images, total // 2)
-    return Searcher(evaluator.model, source, evaluator.fill, condition.band, images)
+class _Listed(NamedTuple):
+    position: int
+    label: int
+    id: str
 
 
-def _examples(searcher: Searcher, seed: int) -> dict[int, tuple[int, ...]]:
-    """For each class that the search sees, the seeds of unseen images: its own and another's."""
-    seen = searcher.batches(range(searcher.images))
-    classes = sorted({label for batch in seen for label in batch.labels.tolist()})
-    # The order is class-balanced, so two rounds of it hold every class.
-    end = min(searcher.images + 2 * len(classes), len(searcher.source))
-    first: dict[int, int] = {}
-    for batch in searcher.batches(range(searcher.images, end)):
-        for label, own in zip(batch.labels.tolist(), seeds_from_ids(batch.ids, seed), strict=True):
-            first.setdefault(label, own)
-    examples = {}
-    for label in classes:
-        other = next((other for other in first if other != label), None)
-        examples[label] = tuple(first[one] for one in (label, other) if one in first)
-    return examples
+def _listed(source: ImageSource, device: torch.device, limit: int | None) -> list[_Listed]:
+    """The readable images among the first `limit`, in order. The processes share the reading."""
+
+    def own() -> list[_Listed]:
+        batches = source.batches(own_share(range(len(source))[:limit]), device)
+        return [
+            _Listed(*image)
+            for batch in batches
+            for image in zip(batch.positions, batch.labels.tolist(), batch.ids, strict=True)
+        ]
+
+    return sorted(chain.from_iterable(ranks.gather(ranks.on_every(own))))
+
+
+def _split(images: list[_Listed], request: Shortcuts) -> tuple[list[_Listed], list[_Listed]]:
+    """The images to search, and the others.
+
+    Classes take turns, so that a rare one gets a map too, and each keeps half of its images back.
+    """
+    counts, turns = Counter(image.label for image in images), Counter[int]()
+    candidates = []
+    for image in images:
+        turns[image.label] += 1
+        if turns[image.label] <= counts[image.label] // 2:
+            candidates.append((turns[image.label], image))
+    seen = {image for _, image in sorted(candidates)[: request.images]}
+    if not seen:
+        raise InputError(
+            f'"{request.key}" needs two images of a class, one to search and one to test on.'
+        )
+    return sorted(seen), [image for image in images if image not in seen]
+
+
+def _examples(unseen: list[_Listed], label: int) -> list[str]:
+    """The ids of the first image of this class, and of the first of another."""
+    own = (image.id for image in unseen if image.label == label)
+    others = (image.id for image in unseen if image.label != label)
+    return [*islice(own, 1), *islice(others, 1)]

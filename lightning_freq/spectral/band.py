@@ -160,6 +160,8 @@ class Band(ABC):
 
     def lies_beyond(self, radius: float, height: int, width: int) -> bool:
         """Whether it keeps no bin up to this radius at half of its highest gain or more."""
+        if radius == math.inf:
+            return False
         gains = self.mask(height, width).double()
         kept = squared_radius(height, width)[gains >= gains.max() / 2]
         return int(kept.min()) > radius**2

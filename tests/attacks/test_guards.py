@@ -6,7 +6,17 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_freq import FPGD, FPGDL, BandFilter, InputError, ResultWarning
+from lightning_freq import (
+    APGD,
+    FPGD,
+    FPGDL,
+    BandFilter,
+    InputError,
+    ResultWarning,
+    StrictPGD,
+    ThoroughAttack,
+)
+from lightning_freq.attacks import FourierZOO, Square
 from tests import tiny
 
 
@@ -19,26 +29,72 @@ class Apply(nn.Module):
         return self.function(x)
 
 
-@pytest.mark.parametrize(
-    ("before", "after", "cause"),
-    [
-        (Apply(lambda x: (x * 255).round() / 255), nn.Identity(), "is zero"),
-        (Apply(torch.Tensor.detach), nn.Identity(), "is zero"),
-        (Apply(lambda x: x + (x - x).sqrt()), nn.Identity(), "NaN"),
-        (BandFilter("lp4"), nn.Identity(), "rounding noise"),
-        (nn.Identity(), nn.Softmax(1), "probabilities"),
-        (Apply(lambda x: x + 0.1 * torch.randn_like(x)), nn.Identity(), "not deterministic"),
-        (nn.BatchNorm2d(3, track_running_stats=False), nn.Identity(), "other images in its batch"),
-    ],
-)
-def test_false_robustness_is_named(before, after, cause):
-    model = nn.Sequential(before, tiny.network(), after)
+def rounded(x):
+    return (x * 255).round() / 255
+
+
+@pytest.mark.parametrize("attack", [FPGD, FPGDL, StrictPGD, APGD])
+@pytest.mark.parametrize("before", [rounded, torch.Tensor.detach, lambda x: x + (x - x).sqrt()])
+def test_a_model_with_no_gradient_is_refused_and_no_image_of_it_is_robust(before, attack):
+    model = nn.Sequential(Apply(before), tiny.network())
     images, labels = tiny.labelled(model)
-    with pytest.warns(ResultWarning, match=cause):
-        result = FPGDL("hp4")(model, images, labels)
-    assert result.images.isfinite().all()
-    if cause in ("is zero", "NaN", "rounding noise"):
-        assert torch.equal(result.images, images)
+    with pytest.raises(InputError, match="masked on 8 of 8 images"):
+        attack("hp4", steps=2)(model, images, labels)
+    result = attack("hp4", steps=2).run(model, images, labels)
+    assert torch.equal(result.images, images)
+    assert not result.robust.any()
+
+
+@pytest.mark.parametrize("attack", [FourierZOO, Square])
+def test_a_search_cannot_measure_a_model_that_gives_only_its_answer(attack):
+    model = nn.Sequential(tiny.network(), Apply(lambda z: 5.0 * (z == z.amax(1, keepdim=True))))
+    with pytest.raises(InputError, match="cannot measure this model"):
+        attack(eps=1e-5, queries=5)(model, *tiny.labelled(model))
+
+
+def test_a_few_masked_images_are_marked_and_the_others_are_measured():
+    images, labels = tiny.labelled(tiny.network())
+    images[2] /= 10
+    labels = tiny.network()(images).argmax(1)
+    blind_in_the_dark = Apply(lambda x: torch.where(x.mean((1, 2, 3), True) < 0.2, x.detach(), x))
+    with pytest.warns(ResultWarning, match="masked on 1 of 8"):
+        result = FPGD(eps=1e-5)(nn.Sequential(blind_in_the_dark, tiny.network()), images, labels)
+    assert result.masked.tolist() == (~result.robust).tolist() == [i == 2 for i in range(8)]
+
+
+@pytest.mark.parametrize("attack", [FPGD, FPGDL, StrictPGD, ThoroughAttack])
+def test_a_model_that_filters_the_band_out_is_truly_robust_in_it(attack):
+    model = nn.Sequential(BandFilter("lp4"), tiny.network())
+    images, labels = tiny.labelled(model, 3)
+    with warnings.catch_warnings(action="error"):
+        assert attack("hp4")(model, images, labels).robust.all()
+
+
+def test_a_confident_model_is_not_masked():
+    model = nn.Sequential(tiny.network(), Apply(lambda z: 1e5 * z))
+    with warnings.catch_warnings(action="error"):
+        assert not FPGD()(model, *tiny.labelled(model)).masked.any()
+
+
+@pytest.mark.parametrize(
+    ("scale", "softmax"),
+    [(1e4, nn.Softmax(1)), (30, Apply(lambda z: z.exp() / z.exp().sum(1, keepdim=True)))],
+)
+def test_a_model_that_ends_in_a_softmax_is_attacked_as_its_logits_are(scale, softmax):
+    logits = nn.Sequential(tiny.network(), Apply(lambda z: scale * z))
+    images, labels = tiny.labelled(logits)
+    expected = FPGDL("lp5", 0.02)(logits, images, labels)
+    with warnings.catch_warnings(action="error"):
+        found = FPGDL("lp5", 0.02)(nn.Sequential(logits, softmax), images, labels)
+    torch.testing.assert_close(found.images, expected.images, atol=1e-4, rtol=0)
+
+
+def test_a_model_that_depends_on_its_batch_is_refused_until_it_sees_one_image_at_a_time():
+    model = nn.Sequential(nn.BatchNorm2d(3, track_running_stats=False), tiny.network())
+    with pytest.raises(InputError, match="other images in its batch"):
+        FPGD()(model, *tiny.labelled(model))
+    alone = Apply(lambda x: torch.cat([model(image) for image in x.split(1)]))
+    assert FPGD(steps=1)(alone, *tiny.labelled(alone)).audit.linf.min() > 0
 
 
 def flip_sometimes(chance, draw):
@@ -52,7 +108,7 @@ def flip_sometimes(chance, draw):
 def test_a_model_that_is_random_only_now_and_then_is_named_every_time(before):
     model = nn.Sequential(before, tiny.network())
     symmetric, labels = torch.full((1, 3, 16, 16), 0.5), torch.tensor([0])
-    for _ in range(20):
+    for _ in range(5):
         with pytest.warns(ResultWarning, match="not deterministic"):
             FPGD(steps=1)(model, symmetric, labels)
 

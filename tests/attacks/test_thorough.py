@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_freq import FPGD, ResultWarning, StrictPGD, ThoroughAttack
+from lightning_freq import FPGD, InputError, ResultWarning, StrictPGD, ThoroughAttack, analyze
 from lightning_freq.attacks import thorough
 from tests import reference, tiny
 from tests.attacks.test_guards import Apply
@@ -108,15 +108,13 @@ def test_an_images_result_and_cost_do_not_depend_on_its_batch():
 
 
 @pytest.mark.parametrize("random", [False, True])
-def test_the_passes_are_those_that_the_model_saw(random, monkeypatch):
+def test_the_passes_are_those_that_the_model_saw(random):
     model = nn.Sequential(Apply(lambda x: x + random * 1e-3 * torch.randn_like(x)), linear(8, 3))
     images, labels = mid_grey(model, 4)
-    traits = thorough.probe_model(model, images)
-    monkeypatch.setattr(thorough, "probe_model", lambda *_: traits)
     forward, backward = [], []
     model.register_forward_hook(lambda _, given, __: forward.append(len(given[0])))
     model.register_full_backward_hook(lambda _, given, __: backward.append(len(given[0])))
-    result = ThoroughAttack(eps=0.005).run(model, images, labels)
+    result = ThoroughAttack(eps=0.005).run(model, images, labels, is_random=random)
     assert result.forward_passes.sum() == sum(forward)
     assert result.backward_passes.sum() == sum(backward) > 0
 
@@ -133,16 +131,39 @@ MASKS = {
     ("mask", "band", "norm", "eps"),
     [*((mask, "full", "linf", 4 / 255) for mask in MASKS), ("rounding", "lp3", "l2", 0.4)],
 )
-def test_masked_gradients_are_broken_and_named(mask, band, norm, eps):
+def test_behind_masked_gradients_it_fools_images_and_calls_none_robust(mask, band, norm, eps):
     plain = linear(8, 3)
     images, labels = mid_grey(plain, 48)
     model = nn.Sequential(Apply(MASKS[mask]), plain)
     truth = exactly_robust(plain, images, labels, band, eps, 2 if norm == "l2" else 1)[0].sum()
-    with pytest.warns(ResultWarning, match="gradients are masked"):
-        result = ThoroughAttack(band, eps, norm)(model, images, labels)
-    assert FPGD(band, eps, norm=norm)(model, images, labels).robust.sum() > truth + 12
-    assert result.robust.sum() <= truth + 3
+    result = ThoroughAttack(band, eps, norm).run(model, images, labels)
+    standing = result.fooled_step < 0
+    assert (
+        FPGD(band, eps, norm=norm).run(model, images, labels).fooled_step < 0
+    ).sum() > truth + 12
+    assert standing.sum() <= truth + 3
+    assert result.masked.sum() > 24
     assert {"square", "zoo"} & set(result.stage)
+
+
+@pytest.mark.usefixtures("few_queries")
+def test_a_masked_model_is_refused_unless_every_image_is_fooled():
+    model = nn.Sequential(Apply(MASKS["rounding"]), linear(8, 3))
+    images, labels = mid_grey(model, 8)
+    with pytest.raises(InputError, match="cannot measure this model"):
+        ThoroughAttack(eps=0.1 / 255)(model, images, labels)
+    assert not ThoroughAttack(eps=0.2)(model, images, labels).robust.any()
+
+
+def test_an_attack_with_no_method_named_is_never_weaker_than_strict():
+    model = linear(8, 10)
+    data = mid_grey(model, 32)
+
+    def top1(**attack):
+        return analyze(model, data, "full", attack=attack, gradient_limit=0).attacked["top1"].item()
+
+    exact = exactly_robust(model, *data, "full", 0.01, 1)[0].float().mean()
+    assert top1(eps=0.01) == exact <= top1(eps=0.01, method="strict")
 
 
 @pytest.mark.parametrize(
@@ -165,7 +186,10 @@ def test_it_averages_over_a_models_randomness():
     truth = exactly_robust(plain, images, labels, "full", 0.02, 1)[0].sum()
     with pytest.warns(ResultWarning, match="not deterministic"):
         result = ThoroughAttack(eps=0.02)(model, images, labels)
-    assert FPGD(eps=0.02)(model, images, labels).robust.sum() > truth + 6
+    with pytest.warns(ResultWarning, match="mean logits"):
+        averaged = FPGD(eps=0.02)(model, images, labels)
+    assert FPGD(eps=0.02).run(model, images, labels).robust.sum() > truth + 6
+    assert averaged.robust.sum() <= truth + 5
     assert abs(result.robust.sum() - truth) <= 3
 
 
@@ -185,6 +209,6 @@ def test_half_precision_hides_nothing(dtype):
 def test_a_gpu_fools_the_same_images(before, band, norm, eps):
     model, attack = nn.Sequential(before, tiny.network()), ThoroughAttack(band, eps, norm)
     images, labels = tiny.labelled(model, 32)
-    on_cpu = attack(model, images, labels).robust
-    on_gpu = attack(model.cuda(), images.cuda(), labels.cuda()).robust
+    on_cpu = attack.run(model, images, labels).fooled_step < 0
+    on_gpu = attack.run(model.cuda(), images.cuda(), labels.cuda()).fooled_step < 0
     assert (on_cpu != on_gpu.cpu()).sum() <= 2

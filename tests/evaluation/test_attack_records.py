@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import pandas as pd
 import pytest
+import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -14,7 +15,7 @@ from lightning_freq.models.classifier import Classifier
 from lightning_freq.models.normalisation import NONE
 from lightning_freq.spectral import FULL
 from lightning_freq.store.records import RecordInfo
-from tests.attacks.test_guards import Apply
+from tests.attacks.test_guards import Apply, rounded
 from tests.attacks.test_methods import linear
 from tests.attacks.test_thorough import mid_grey
 
@@ -64,13 +65,58 @@ def test_losses_and_targets_are_told_apart():
         ({"method": ["fpgd", "square"], "eps": 0.03, "queries": 100}, "black-box attack square"),
     ],
 )
-def test_each_sign_of_false_robustness_shows_on_a_misleading_model_alone(settings, sign):
+def test_each_sign_of_a_loose_bound_shows_on_a_misleading_model_alone(settings, sign):
     plain = linear(8, 4)
     images, labels = mid_grey(plain)
     misleading = nn.Sequential(Apply(lambda x: 2 * x.detach() - x), plain)
     assert not measured(plain, images, labels, **settings).info.warnings
     (warning,) = measured(misleading, images, labels, **settings).info.warnings
     assert sign in warning
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"method": "fpgd", "round_8bit": True, "noise_control": True},
+        {"method": "strict", "placement": ["filter_last", "adaptive"]},
+        {"method": "thorough", "eps": 0.1 / 255},
+    ],
+)
+def test_behind_masked_gradients_no_record_of_an_attack_is_measured(settings):
+    model = nn.Sequential(Apply(rounded), linear(8, 4))
+    images, labels = mid_grey(model, 12)
+    labels[0] = (labels[0] + 1) % 4
+    records = measured(model, rounded(images), labels, 5, **settings)
+    frame = records.frame()
+    assert frame["rank"].isna().tolist() == (frame["family"] != "clean").tolist()
+    assert frame["fooled_step"].isna().all()
+    (warning,) = records.info.warnings
+    assert "not measured" in warning
+
+
+def test_a_few_masked_images_are_left_out_and_the_rest_keep_their_records():
+    plain = linear(8, 4)
+    images = mid_grey(plain, 24)[0]
+    images[[3, 20]] /= 10
+    labels = plain(images).argmax(1)
+    blind_in_the_dark = Apply(lambda x: torch.where(x.mean((1, 2, 3), True) < 0.2, x.detach(), x))
+    found, expected = (
+        measured(model, images, labels, 2, method="fpgd").frame().query("eps > 0")["rank"]
+        for model in (nn.Sequential(blind_in_the_dark, plain), plain)
+    )
+    assert found.isna().to_numpy().nonzero()[0].tolist() == [3, 20]
+    assert (found.dropna() == expected[found.notna()]).all()
+
+
+def test_a_softmax_at_the_end_changes_no_record():
+    plain = linear(8, 4)
+    data = mid_grey(plain, 16)
+    found, expected = (
+        measured(model, *data, method="fpgd", eps=0.01)
+        for model in (nn.Sequential(plain, nn.Softmax(1)), plain)
+    )
+    pd.testing.assert_frame_equal(found.frame(), expected.frame(), atol=1e-5)
+    assert not found.info.warnings
 
 
 @pytest.mark.slow

@@ -8,11 +8,13 @@ from lightning_freq import FPGD, FPGDL, Band, BandFilter, InputError, ResultWarn
 from lightning_freq.data.batch_source import EvaluationBatch
 from lightning_freq.evaluation.conditions import (
     Condition,
+    default_bands,
     evaluation_conditions,
     training_conditions,
 )
 from lightning_freq.evaluation.config import AttackConfig, EvalConfig
 from lightning_freq.evaluation.evaluator import Evaluator
+from lightning_freq.evaluation.perturbations.attack import Attacked, MatchedNoise, Rounded
 from lightning_freq.evaluation.perturbations.noise import grid
 from tests import reference, tiny
 
@@ -49,21 +51,27 @@ def test_each_placement_shows_the_network_what_its_definition_says():
     }
     assert len({tuple(right.tolist()) for right in expected.values()}) == 3
     for placement, right in expected.items():
-        found = records(model, images, labels, Condition(LOW, attack, placement))
+        found = records(model, images, labels, Condition(LOW, Attacked(attack), placement))
         assert (found["rank"] == 1).tolist() == right.tolist()
 
 
-def test_an_adaptive_attack_on_a_removed_band_returns_no_perturbation():
-    images, labels = tiny.labelled(tiny.network())
-    found = records(tiny.network(), images, labels, Condition(LOW, FPGDL("hp5", 0.1), "adaptive"))
-    assert found["linf"].max() == 0
+@pytest.mark.parametrize(("band", "moves"), [("lp5", False), ("lp5_periodic", True)])
+def test_an_adaptive_attack_on_a_removed_band_gets_through_by_the_border_alone(band, moves):
+    model, attacked = tiny.network(), Attacked(FPGDL("hp5", 0.1))
+    images = tiny.labelled(model)[0]
+    labels = model(BandFilter(band)(images)).argmax(1)
+    found = records(model, images, labels, Condition(Band.parse(band), attacked, "adaptive"))
+    assert ((found["linf"] > 0) == moves).all()
+    assert not found["masked"].any()
 
 
 def test_noise_has_the_attacks_energy_and_rounding_undoes_a_small_attack():
     model, full = tiny.network(), Band.parse("full")
     images, labels = tiny.labelled(model)
     images, attack = (images * 255).round() / 255, FPGD("lp6", 0.4 / 255)
-    controls = [Condition(full, attack, "filter_last", name) for name in (None, "noise", "8bit")]
+    controls = [
+        Condition(full, kind(attack), "filter_last") for kind in (Attacked, MatchedNoise, Rounded)
+    ]
     found = dict(iter(records(model, images, labels, *controls).groupby("attack")))
     np.testing.assert_allclose(found["noise_like_fpgd"]["l2"], found["fpgd"]["l2"], rtol=1e-3)
     assert found["noise_like_fpgd"]["leak"].max() < 1e-6
@@ -115,6 +123,34 @@ def test_eval_crosses_input_bands_with_attack_bands_and_skips_out_for_full():
     settings, attack = EvalConfig(["lp4", "hp4"]), AttackConfig(["fpgd"], ["in", "out", "lp2"])
     found = names(evaluation_conditions(Band.parse("full"), (32, 32), settings, attack, 0))
     assert found[3:] == [("lp4", "full"), ("hp4", "full"), ("lp4", "lp2"), ("hp4", "lp2")]
+
+
+def test_a_run_on_a_periodic_band_is_attacked_in_and_out_of_the_plain_one():
+    band = Band.parse("lp5_periodic")
+    found = names(training_conditions(band, (32, 32), EvalConfig(), AttackConfig(), 0))
+    assert found[-2:] == [("lp5_periodic", "lp5"), ("lp5_periodic", "hp5")]
+
+
+def test_a_model_behind_a_filter_is_also_attacked_through_it_unless_bands_are_named():
+    def attacked(band, **settings):
+        attack = AttackConfig(["fpgd"], **settings).with_default_bands(band)
+        found = evaluation_conditions(band, (32, 32), EvalConfig(), attack, 0)[1:]
+        return [(one.columns()["attack_band"], one.placement) for one in found]
+
+    usual = [("lp5", "filter_first"), ("hp5", "filter_first")]
+    assert attacked(LOW) == [*usual, ("full", "adaptive")]
+    assert attacked(LOW, given=frozenset(["bands"])) == usual
+    assert attacked(Band.parse("full")) == [("full", "filter_first")]
+
+
+@pytest.mark.parametrize("plan", [training_conditions, evaluation_conditions])
+def test_a_band_beyond_the_images_detail_is_dropped_from_defaults_and_refused_by_name(plan):
+    dropped = set(default_bands((224, 224))) - set(default_bands((224, 224), 60))
+    assert set(map(str, dropped)) == {"hp65", "bp75-90", "bp90-105", "bp105-120"}
+    conditions = plan(LOW, (224, 224), EvalConfig(), AttackConfig(["fpgd"], ["hp65"]), 0, 60)
+    assert not dropped & {condition.band for condition in conditions}
+    with pytest.raises(InputError, match=r'"hp65".*beyond radius 60'):
+        plan(LOW, (224, 224), EvalConfig(["hp65"]), AttackConfig(), 0, 60)
 
 
 def test_too_many_conditions_are_refused():

@@ -113,7 +113,7 @@ def test_records_depend_on_the_seed_and_not_on_batches_or_processes():
 
 
 def test_a_rare_class_is_found_and_a_single_class_is_refused():
-    pixels, labels = torch.rand(100, 3, 8, 8), (torch.arange(100) == 1).long()
+    pixels, labels = torch.rand(100, 3, 8, 8), (torch.arange(100) == 91).long()
     found = measured(Spy(), "phase", pixels=pixels, labels=labels).frame()
     assert (found["other_label"] == 1 - found["label"]).all()
     with pytest.raises(InputError, match="two classes or more"):
@@ -178,8 +178,8 @@ class Shift(Perturbation):
 
     family = "shift"
 
-    def apply(self, scene):
-        return Perturbed(scene.pixels + self.amount, {"mean": scene.pixels.mean((1, 2, 3))})
+    def apply(self, batch):
+        return Perturbed(batch.pixels + self.amount, {"mean": batch.pixels.mean((1, 2, 3))})
 
 
 def test_a_users_own_perturbation_is_measured_and_stored_as_text():

@@ -62,7 +62,7 @@ def data(tmp_path_factory):
 
 def searched(model, data, out, *more):
     settings = f"data.size={SIZE}", "data.crop_pct=1", "data.workers=0", "trainer.accelerator=cpu"
-    asked = "eval.gradient_limit=0", "eval.perturbations=shortcuts:5:16"
+    asked = "eval.gradient_limit=0", "eval.perturbations=shortcuts:5:16", "model.normalisation=none"
     evaluate(load_config(f"data.path={data}", f"out={out}", *settings, *asked, *more), model)
     return load_run(out)
 
@@ -168,6 +168,15 @@ def test_analyze_keeps_the_search_within_its_limit():
     found = analyze(ReadsBins(), (images, labels), "full", perturbations="shortcuts:1", limit=16)
     assert list(found.shortcuts["images"]) == [2] * 4
     assert set(found.shortcuts["verdict"]) == {"cannot tell"}
+
+
+def test_a_rare_class_is_searched_tested_and_pictured():
+    generator, labels = np.random.RandomState(0), torch.tensor([0] * 30 + [1] * 28 + [2] * 2)
+    images = torch.tensor(np.stack([drawn(label, generator) for label in labels])).float()
+    found = analyze(ReadsBins(), (images, labels), "full", perturbations="shortcuts:1:7")
+    assert found.shortcuts.set_index("label")["images"].to_dict() == {0: 27, 1: 25, 2: 1}
+    shown = found.records.frame().dropna(subset="example")
+    assert len(shown.query("label == 2 and variant.str.endswith(':2')")) == 1
 
 
 def test_the_study_asks_for_each_size_of_map(data):

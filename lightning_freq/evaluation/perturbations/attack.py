@@ -40,20 +40,25 @@ class Attacked(Perturbation):
     def check(self, height: int, width: int) -> None:
         self.attack.band.check(height, width)
 
-    def apply(self, scene: PerturbationInput) -> Perturbed:
-        if scene.placement == "filter_last":
-            return self._audited(scene, self._after_all_steps(scene))
-        return self._until_fooled(scene)
+    def apply(self, batch: PerturbationInput) -> Perturbed:
+        if batch.placement == "filter_last":
+            return self._audited(batch, *self._after_all_steps(batch))
+        return self._until_fooled(batch)
 
-    def _until_fooled(self, scene: PerturbationInput) -> Perturbed:
-        clean, labels, logits = scene.pixels, scene.labels, scene.clean_logits().clone()
+    def _until_fooled(self, batch: PerturbationInput) -> Perturbed:
+        clean, labels, logits = batch.pixels, batch.labels, batch.clean_logits().clone()
         right = ~is_wrong(logits, labels)
         images, columns = clean.clone(), self._unattacked(right)
         rows = right.nonzero()[:, 0]
-        if len(rows) and not self._filter_removes(scene):
-            seeds = [scene.seeds[row] for row in rows.tolist()]
+        if len(rows) and not self._filter_removes(batch):
+            seeds = [batch.seeds[row] for row in rows.tolist()]
             result = self.attack.run(
-                scene.model, clean[rows], labels[rows], stop_when_fooled=True, seeds=seeds
+                batch.model,
+                clean[rows],
+                labels[rows],
+                stop_when_fooled=True,
+                seeds=seeds,
+                is_random=batch.is_random,
             )
             images[rows], logits[rows] = result.images, result.logits
             _fill_in(columns, rows, result)
@@ -64,34 +69,38 @@ class Attacked(Perturbation):
         fooled_step = torch.where(right, NEVER, 0)
         columns: dict[str, Any] = {"fooled_step": fooled_step}
         columns["passes"] = torch.ones_like(fooled_step)
+        columns["masked"] = torch.zeros_like(right)
         if self.attack.target is not None:
             columns["target"] = torch.full_like(fooled_step, -1)
         if isinstance(self.attack, ThoroughAttack):
             columns["stage"] = ["" if is_right else "clean" for is_right in right.tolist()]
         return columns
 
-    def _after_all_steps(self, scene: PerturbationInput) -> Tensor:
-        if self._filter_removes(scene):
-            return scene.pixels
-        return scene.shared(
+    def _after_all_steps(self, batch: PerturbationInput) -> tuple[Tensor, Tensor]:
+        """The attacked images, and whether the attack was masked on each."""
+        if self._filter_removes(batch):
+            return batch.pixels, torch.zeros_like(batch.labels, dtype=torch.bool)
+        given = batch.model, batch.pixels, batch.labels
+        result = batch.shared(
             self.attack,
-            lambda: (
-                self.attack.run(scene.model, scene.pixels, scene.labels, seeds=scene.seeds).images
-            ),
+            lambda: self.attack.run(*given, seeds=batch.seeds, is_random=batch.is_random),
         )
+        return result.images, result.masked
 
-    def _audited(self, scene: PerturbationInput, images: Tensor) -> Perturbed:
-        return Perturbed(images, vars(audit(scene.pixels, images, self.attack.band)))
+    def _audited(self, batch: PerturbationInput, images: Tensor, masked: Tensor) -> Perturbed:
+        columns = vars(audit(batch.pixels, images, self.attack.band))
+        return Perturbed(images, columns | {"masked": masked})
 
-    def _filter_removes(self, scene: PerturbationInput) -> bool:
+    def _filter_removes(self, batch: PerturbationInput) -> bool:
         """Through a disjoint filter, the in-band gradient is exactly 0, and so is δ."""
-        return scene.placement == "adaptive" and not self.attack.band.overlaps(
-            scene.band, *scene.pixels.shape[-2:]
+        return batch.placement == "adaptive" and not self.attack.band.overlaps(
+            batch.band, *batch.pixels.shape[-2:]
         )
 
 
 def _fill_in(columns: dict[str, Any], rows: Tensor, result: AttackResult) -> None:
     columns["fooled_step"][rows], columns["passes"][rows] = result.fooled_step, result.passes
+    columns["masked"][rows] = result.masked
     if result.targets is not None:
         columns["target"][rows] = result.targets
     for row, stage in zip(rows.tolist(), result.stage or (), strict=False):
@@ -106,9 +115,12 @@ class Rounded(Attacked):
     def columns(self) -> dict[str, Any]:
         return super().columns() | {"attack": f"{self.attack.method}_8bit"}
 
-    def apply(self, scene: PerturbationInput) -> Perturbed:
-        clean, rounded = scene.pixels, (self._after_all_steps(scene) * 255).round() / 255
-        return self._audited(scene, torch.clamp(rounded, clean.clamp(max=0), clean.clamp(min=1)))
+    def apply(self, batch: PerturbationInput) -> Perturbed:
+        clean, (attacked, masked) = batch.pixels, self._after_all_steps(batch)
+        rounded = torch.clamp(
+            (attacked * 255).round() / 255, clean.clamp(max=0), clean.clamp(min=1)
+        )
+        return self._audited(batch, rounded, masked)
 
 
 class MatchedNoise(Attacked):
@@ -119,14 +131,7 @@ class MatchedNoise(Attacked):
     def columns(self) -> dict[str, Any]:
         return super().columns() | {"attack": f"noise_like_{self.attack.method}"}
 
-    def apply(self, scene: PerturbationInput) -> Perturbed:
-        delta = self._after_all_steps(scene) - scene.pixels
-        noise = matched_noise(delta, self.attack.band, scene.seeds)
-        return self._audited(scene, scene.pixels + noise)
-
-
-CONTROLS: dict[str | None, type[Attacked]] = {
-    None: Attacked,
-    "8bit": Rounded,
-    "noise": MatchedNoise,
-}
+    def apply(self, batch: PerturbationInput) -> Perturbed:
+        attacked, masked = self._after_all_steps(batch)
+        noise = matched_noise(attacked - batch.pixels, self.attack.band, batch.seeds)
+        return self._audited(batch, batch.pixels + noise, masked)

@@ -20,25 +20,55 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Perturbed:
+    """What a perturbation's `apply` returns.
+
+    Args:
+        pixels: N×C×H×W, in the place of `PerturbationInput.pixels`.
+        columns: Further record columns, each a tensor or a list with one value for each image.
+        logits: What the network answers to these pixels, if that is known already.
+
+    Example:
+        >>> import torch
+        >>> darker = torch.rand(4, 3, 8, 8) / 2
+        >>> list(Perturbed(darker, {"brightness": darker.mean((1, 2, 3))}).columns)
+        ['brightness']
+    """
+
     pixels: Tensor
-    """N×C×H×W, in the place of `PerturbationInput.pixels`."""
     columns: Mapping[str, Any] = field(default_factory=dict)
-    """Further record columns, each a tensor or a list with one value for each image."""
     logits: Tensor | None = None
-    """What the network answers to these pixels, if that is known already."""
 
 
 class Perturbation(ABC):
-    """Subclass it as a frozen dataclass, name its `family`, and write `apply`.
+    """Anything that changes an image before the network sees it.
 
-    The fields are its settings. Its text is the family and then each field, as in `hybrid:30`.
+    Subclass it as a frozen dataclass, name its `family`, and write `apply`. The fields are its
+    settings. Its text is the family and then each field, as in `hybrid:30`. Give objects of it to
+    `analyze` or `BandEvaluation` as `perturbations`.
+
+    Example:
+        >>> from dataclasses import dataclass
+        >>> @dataclass(frozen=True)
+        ... class Darken(Perturbation):
+        ...     factor: float
+        ...     family = "darken"
+        ...
+        ...     def apply(self, batch):
+        ...         return Perturbed(batch.pixels * self.factor)
+        >>> Darken(0.5).key
+        'darken:0.5'
     """
 
     family: ClassVar[str]
 
     @abstractmethod
-    def apply(self, scene: PerturbationInput) -> Perturbed:
-        """Perturb a batch. An image's result must not depend on the others in its batch."""
+    def apply(self, batch: PerturbationInput) -> Perturbed:
+        """Perturb a batch. An image's result must not depend on the others in its batch.
+
+        Args:
+            batch: The `pixels` through the input band, with their `labels`, a seed for each in
+                `seeds`, and the `model`.
+        """
 
     @property
     def key(self) -> str:

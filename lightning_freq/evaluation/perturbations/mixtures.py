@@ -33,10 +33,10 @@ class Hybrid(Perturbation):
     def check(self, height: int, width: int) -> None:
         self.replaced.check(height, width)
 
-    def apply(self, scene: PerturbationInput) -> Perturbed:
-        others = scene.others()
-        change = keep_band(others.pixels - scene.pixels, self.replaced)
-        return Perturbed(scene.pixels + change, others.columns())
+    def apply(self, batch: PerturbationInput) -> Perturbed:
+        others = batch.others()
+        change = keep_band(others.pixels - batch.pixels, self.replaced)
+        return Perturbed(batch.pixels + change, others.columns())
 
 
 @dataclass(frozen=True)
@@ -45,8 +45,8 @@ class Phase(Perturbation):
 
     family = "phase"
 
-    def apply(self, scene: PerturbationInput) -> Perturbed:
-        others = scene.others()
-        amplitude, phase = torch.fft.fft2(others.pixels).abs(), torch.fft.fft2(scene.pixels).angle()
+    def apply(self, batch: PerturbationInput) -> Perturbed:
+        others = batch.others()
+        amplitude, phase = torch.fft.fft2(others.pixels).abs(), torch.fft.fft2(batch.pixels).angle()
         mixed = torch.fft.ifft2(torch.polar(amplitude, phase)).real
         return Perturbed(mixed.contiguous(), others.columns())

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from lightning_freq.attacks.noise import uniform_noise
+from lightning_freq.attacks.norms import EPS_HINT
 from lightning_freq.errors import InputError, check_range
 from lightning_freq.evaluation.perturbation_input import PerturbationInput
 from lightning_freq.evaluation.perturbations.base import Perturbation, Perturbed, sizes
+from lightning_freq.models.classifier import with_channels
 from lightning_freq.spectral import Band, keep_band
 from lightning_freq.spectral.band import number
 
@@ -31,20 +33,19 @@ class BandNoise(Perturbation):
     def __post_init__(self) -> None:
         object.__setattr__(self, "band", Band.parse(self.band))
         self.band.require_mask("noise in a band")
-        hint = " Pixels are in [0, 1], so 8 grey levels are 8/255."
-        check_range("deviation", self.deviation, 0, 1, hint)
+        check_range("deviation", self.deviation, 0, 1, EPS_HINT)
 
     def columns(self) -> dict[str, Any]:
         variant = f"sd{number(self.deviation)}"
         return {"attack": self.family, "attack_band": str(self.band), "variant": variant}
 
-    def apply(self, scene: PerturbationInput) -> Perturbed:
-        noise = self.noise(scene.pixels, scene)
-        return Perturbed(scene.pixels + noise, {"deviation": [float(self.deviation)] * scene.count})
+    def apply(self, batch: PerturbationInput) -> Perturbed:
+        noise = self.noise(batch.pixels, batch)
+        return Perturbed(batch.pixels + noise, {"deviation": [float(self.deviation)] * batch.count})
 
-    def noise(self, like: Tensor, scene: PerturbationInput) -> Tensor:
+    def noise(self, like: Tensor, batch: PerturbationInput) -> Tensor:
         """An image has one draw for all bands and strengths, so that only they differ."""
-        white = scene.shared(("white", like.shape), lambda: _white(like, scene.seeds))
+        white = batch.shared(("white", like.shape), lambda: _white(like, batch.seeds))
         noise = keep_band(white, self.band)
         return noise * (self.deviation / noise.square().mean((1, 2, 3), keepdim=True).sqrt())
 
@@ -56,7 +57,6 @@ def _white(like: Tensor, seeds: Sequence[int]) -> Tensor:
 
 
 MEAN = 0.449
-_LUMA = (0.299, 0.587, 0.114)
 
 
 @dataclass(frozen=True)
@@ -75,20 +75,17 @@ class Masking(BandNoise):
         columns = super().columns()
         return columns | {"variant": f"{columns['variant']}_contrast{number(self.contrast)}"}
 
-    def apply(self, scene: PerturbationInput) -> Perturbed:
-        grey = _grey(scene.pixels)
+    def apply(self, batch: PerturbationInput) -> Perturbed:
+        grey = _grey(batch.pixels)
         faint = MEAN + self.contrast * (grey - grey.mean((2, 3), keepdim=True))
-        noise = self.noise(faint, scene).expand_as(scene.pixels)
+        noise = self.noise(faint, batch).expand_as(batch.pixels)
         settings = {"deviation": float(self.deviation), "contrast": float(self.contrast)}
-        columns = {name: [value] * scene.count for name, value in settings.items()}
+        columns = {name: [value] * batch.count for name, value in settings.items()}
         return Perturbed(faint + noise, columns | sizes(noise))
 
 
 def _grey(pixels: Tensor) -> Tensor:
-    if pixels.shape[1] != len(_LUMA):
-        return pixels.mean(1, keepdim=True)
-    red, green, blue = pixels.split(1, dim=1)
-    return _LUMA[0] * red + _LUMA[1] * green + _LUMA[2] * blue
+    return with_channels(pixels, 1) if pixels.shape[1] == 3 else pixels.mean(1, keepdim=True)
 
 
 @dataclass(frozen=True)
@@ -112,8 +109,8 @@ class Sinusoid(Perturbation):
                 f"({height // 2}, {width // 2})."
             )
 
-    def apply(self, scene: PerturbationInput) -> Perturbed:
-        return Perturbed(scene.pixels + self.delta(scene.pixels, scene.seeds))
+    def apply(self, batch: PerturbationInput) -> Perturbed:
+        return Perturbed(batch.pixels + self.delta(batch.pixels, batch.seeds))
 
     def delta(self, like: Tensor, seeds: Sequence[int]) -> Tensor:
         """N×C×H×W, with a random sign for each image and channel. It is not clipped."""

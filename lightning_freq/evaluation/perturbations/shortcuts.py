@@ -37,7 +37,7 @@ class Shortcuts(Perturbation):
         defaults = [str(cls.percent), str(cls.images)]
         return super().parse([*settings, *defaults[len(settings) :]])
 
-    def apply(self, scene: PerturbationInput) -> Perturbed:
+    def apply(self, batch: PerturbationInput) -> Perturbed:
         raise InputError(f'"{self.key}" searches many images, so it needs `eval` or `analyze`.')
 
 
@@ -66,11 +66,11 @@ class ThroughMap(Perturbation):
             "variant": f"{self.request.columns()['variant']}:{self.label}",
         }
 
-    def apply(self, scene: PerturbationInput) -> Perturbed:
-        filtered = BandFilter(self.band, self.fill)(scene.pixels)
+    def apply(self, batch: PerturbationInput) -> Perturbed:
+        filtered = BandFilter(self.band, self.fill)(batch.pixels)
         pictures = [
-            _side_by_side(scene.pixels[row], filtered[row]) if seed in self.examples else None
-            for row, seed in enumerate(scene.seeds)
+            _side_by_side(batch.pixels[row], filtered[row]) if seed in self.examples else None
+            for row, seed in enumerate(batch.seeds)
         ]
         return Perturbed(filtered, {"example": pictures})
 
