@@ -30,7 +30,6 @@ from lightning_freq.distributed import ranks
 from lightning_freq.errors import InputError, capture_warnings, nearest, quoted
 from lightning_freq.evaluation.conditions import (
     Condition,
-    Size,
     default_bands,
     evaluation_conditions,
 )
@@ -119,7 +118,7 @@ def analyze(
                 classifier, images, info = _given(model, data, config, place, inputs, classes)
             else:
                 classifier, images, info = _stored(model, config, place, inputs, classes)
-            conditions = _conditions(Band.parse(classifier.spec.band), images.size, config)
+            conditions = _conditions(Band.parse(classifier.spec.band), images, config)
         info = replace(info, warnings=warnings)
         result = Result(*measure(classifier, images, conditions, info, seed=config.seed))
     if out is not None:
@@ -234,8 +233,10 @@ def _attack_config(attack: Any) -> AttackConfig:
     return attack.with_method(asked=True)
 
 
-def _conditions(own: Band, size: Size, config: Config) -> list[Condition]:
+def _conditions(own: Band, images: BatchSource, config: Config) -> list[Condition]:
     """Bands that the user names are crossed with each perturbation. The default sweep is not."""
-    conditions = evaluation_conditions(own, size, config.eval, config.attack, config.seed)
-    sweep = default_bands(size) if config.eval.bands is None else []
-    return [conditions[0], *(Condition(band) for band in sweep if band != own), *conditions[1:]]
+    size, radius = images.size, images.highest_radius
+    attack = config.attack.with_default_bands(own)
+    first, *others = evaluation_conditions(own, size, config.eval, attack, config.seed, radius)
+    sweep = default_bands(size, radius) if config.eval.bands is None else []
+    return [first, *(Condition(band) for band in sweep if band != own), *others]

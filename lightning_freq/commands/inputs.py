@@ -42,7 +42,13 @@ def unwrapped(model: nn.Module) -> nn.Module:
         )
     if isinstance(model, DistributedDataParallel):
         model = model.module
-    return model.classifier if isinstance(model, BandModule) else model
+    if not isinstance(model, BandModule):
+        return model
+    if type(model).forward is BandModule.forward:
+        return model.classifier
+    # A subclass's own forward takes pixels, and normalises them through its classifier.
+    spec = model.classifier.spec
+    return model.classifier.rebuilt(model, spec.with_input(NONE, spec.fill_for()))
 
 
 def normalisation_of(model: nn.Module, config: ModelConfig) -> Normalisation | None:

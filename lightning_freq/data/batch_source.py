@@ -1,5 +1,6 @@
 """The source of an evaluation's batches, and its form for images that we read ourselves."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -37,6 +38,8 @@ class BatchSource(ABC):
     channels: int
     classes: Sequence[int]
     """The labels that the data has, also beyond a limit."""
+    highest_radius: float = math.inf
+    """Where the images were enlarged, the radius beyond which they hold nothing of their own."""
     steps: Sequence[Step] = ()
     """What each batch goes through on its device."""
 

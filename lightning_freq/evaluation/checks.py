@@ -20,7 +20,7 @@ _TELLING_EPS = {"linf": 8 / 255, "l2": 1.0}
 _NEAR_CHANCE = 0.05
 
 
-def with_attack_warnings(records: Records) -> Records:
+def without_false_robustness(records: Records) -> Records:
     """One epoch's records, with no `rank` or `fooled_step` where an attack measured nothing.
 
     Warnings say where that is, and name the upper bounds that are plainly loose.

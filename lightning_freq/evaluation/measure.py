@@ -22,7 +22,7 @@ from lightning_freq.data.batch_source import BatchSource, EvaluationBatch
 from lightning_freq.data.external.passes import seeded
 from lightning_freq.distributed import ranks, signals
 from lightning_freq.errors import InputError, Interrupted, capture_warnings, warn
-from lightning_freq.evaluation.checks import with_attack_warnings, with_chance_warning
+from lightning_freq.evaluation.checks import with_chance_warning, without_false_robustness
 from lightning_freq.evaluation.conditions import Condition, attacks_in
 from lightning_freq.evaluation.evaluator import Evaluator
 from lightning_freq.evaluation.examples import draw_conditions
@@ -80,7 +80,9 @@ def measure(
         records = _all_records(evaluator, images, info, classifier.mean.device, folder)
         is_first = ranks.rank() == 0
         if is_first or folder is None:
-            records = with_chance_warning(with_attack_warnings(records), classifier.spec.outputs)
+            records = with_chance_warning(
+                without_false_robustness(records), classifier.spec.outputs
+            )
         picture = _picture(classifier, images, conditions, info) if is_first else None
     for message in records.info.warnings if is_first else ():
         warn(message)
@@ -156,7 +158,7 @@ def _all_records(
     done = ranks.on_first(lambda: _saved_images(folder))
     if done and folder is not None and ranks.rank() == 0:
         log.info(f"Resuming {folder.path} after {len(done):,} images.")
-    evaluator = with_maps(evaluator, None if folder is None else folder.parts)
+    evaluator = with_maps(evaluator, None if folder is None else folder.parts, device)
     progress = Progress(
         "Evaluating", len(images), "images", done=len(done), shown=ranks.rank() == 0
     )

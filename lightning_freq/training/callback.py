@@ -209,7 +209,9 @@ class BandEvaluation(Callback):
 
     def _conditions(self, trainer: Trainer, images: BatchSource) -> list[Condition]:
         band = self._source.training_band(trainer)
-        return training_conditions(band, images.size, self._settings, self._attack, self._seed)
+        return training_conditions(
+            band, images.size, self._settings, self._attack, self._seed, images.highest_radius
+        )
 
     def _store(self, folder: RunFolder, epoch: int) -> None:
         self.records.append_to(folder.records, epoch)

@@ -82,7 +82,9 @@ class ValidationSource:
         images = self._images(trainer)
         kind, normalisation = self._agreed_reading(trainer, images)
         images = images.with_pixels(partial(to_pixels, kind=kind, normalisation=normalisation))
-        classifier = self._classifier(trainer, normalisation)
+        # Whatever its batches hold, a BandModule's forward takes pixels.
+        is_ours = isinstance(trainer.lightning_module, BandModule)
+        classifier = self._classifier(trainer, known.NONE if is_ours else normalisation)
         if self.inputs is None and self._comes_filtered(trainer, classifier, images):
             raise ask(
                 f"the images come filtered to {self.training_band(trainer)} already, so every "
@@ -96,7 +98,7 @@ class ValidationSource:
 
     def before_step(self, trainer: Trainer, batch: Any) -> None:
         """Watch the first step, whose end `after_step` must be told of."""
-        if self._has_watched or type(trainer.lightning_module) is BandModule:
+        if self._has_watched or isinstance(trainer.lightning_module, BandModule):
             return
         self._has_watched = True
         try:
@@ -179,15 +181,17 @@ class ValidationSource:
         if not isinstance(images, LoaderImages):
             return Reading(PIXELS, normalisation or known.NONE)
         values = images.values
-        if type(module) is BandModule and not self.has_own_loader:
-            seen = Reading(PIXELS, known.NONE)
+        if isinstance(module, BandModule):
+            normalisation = module.classifier.spec.normalisation
+            inputs = self.inputs or module.loader_batches.inputs
+            return Reading(values.kind(normalisation, inputs), normalisation)
         if seen and not self.has_own_loader:
             self._check_declared(seen, values)
             return seen
         kind = values.kind(normalisation, self.inputs)
         # Floats in [0, 1] reach the module as they are. Ours it may not be made for.
         is_made = kind == LEVELS or not values.dtype.is_floating_point
-        if normalisation is None and is_made and not (is_to_come or isinstance(module, BandModule)):
+        if normalisation is None and is_made and not is_to_come:
             raise ask_for_normalisation(type(module).__name__)
         return Reading(kind, normalisation or known.NONE)
 
