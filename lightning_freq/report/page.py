@@ -22,7 +22,7 @@ from lightning_freq.store.files import replacing, write_text
 
 _VEGA_LITE = ".".join(alt.VEGALITE_VERSION.split(".")[:2])
 _PRINT_DPI = 300
-_TEMPLATES = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), autoescape=True)
+_TEMPLATES = jinja2.Environment(loader=jinja2.PackageLoader(__package__), autoescape=True)
 
 
 @dataclass(frozen=True)
