@@ -5,17 +5,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from lightning_freq.errors import InputError, warn
-from lightning_freq.report.advice import run_warnings
-from lightning_freq.report.report import page_of_runs, side_by_side
-from lightning_freq.report.sections.comparison import (
+from lightning_freq.report.comparison import (
     comparison_table,
     shared_images,
     standard_first,
 )
+from lightning_freq.report.findings import run_warnings, what_intervals_cover
+from lightning_freq.report.report import page_of_runs, side_by_side
+from lightning_freq.report.result import load_run
 from lightning_freq.report.terminal import print_findings, print_table
 from lightning_freq.results.folders import is_run, runs_below, with_seeds_pooled
-from lightning_freq.results.result import Result, load_run
-from lightning_freq.results.seeds import what_intervals_cover
+from lightning_freq.results.run import Run
 from lightning_freq.store.run_folder import RunFolder
 
 _MAX_ROWS = 60
@@ -50,8 +50,8 @@ def print_comparison(*paths: Path, out: Path | None = None) -> None:
         print(f"Report: {folder.report}")
 
 
-def _open(paths: Sequence[Path]) -> list[Result]:
-    runs: list[Result] = []
+def _open(paths: Sequence[Path]) -> list[Run]:
+    runs: list[Run] = []
     for path in paths:
         if path.is_dir() and not is_run(path):
             below = standard_first(runs_below(path))
@@ -65,7 +65,7 @@ def _open(paths: Sequence[Path]) -> list[Result]:
     return experiments if len(experiments) > 1 else runs
 
 
-def _on_the_same_images(runs: Sequence[Result]) -> tuple[list[Result], list[str]]:
+def _on_the_same_images(runs: Sequence[Run]) -> tuple[list[Run], list[str]]:
     first, kept, warnings = runs[0], [runs[0]], []
     for run in runs[1:]:
         count, agree = shared_images(first, run)

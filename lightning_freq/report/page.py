@@ -31,10 +31,9 @@ class Finding:
     figure: str
     """The name of the figure that shows it, if any."""
     topic: str
-    command: str = ""
 
     def __str__(self) -> str:
-        return f"{self.text} {self.command}".strip()
+        return self.text
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -1,27 +1,17 @@
 """Tables as files, and as text for people."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
-from lightning_freq.results.aggregate import budget_curve
-from lightning_freq.results.classes import per_class
-from lightning_freq.results.keys import (
-    ATTACKED,
-    CLEAN,
-    KNOWN_FAMILIES,
-    NORMS,
-    budget_text,
-    sorted_bands,
-)
+from lightning_freq.results.keys import CLEAN, NORMS, UNCHANGED, budget_text, sorted_bands
 from lightning_freq.store.files import write_text
-from lightning_freq.store.records import Records
-from lightning_freq.store.run_folder import RunFolder
 
 _FORMULA_START = ("=", "+", "-", "@", "\t", "\r")
+_INTERVAL = r"^([-+.\d]+) \[([-+.\d]+), ([-+.\d]+)\](?: \(.*\))?$"
 _LATEX = str.maketrans(
     {sign: f"\\{sign}" for sign in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
@@ -66,27 +56,27 @@ def _escaped(cell: object) -> str:
     return str(cell).translate(_LATEX)
 
 
-def write_results(folder: RunFolder, records: Records, results: pd.DataFrame) -> None:
-    write_csv(results, folder.results)
-    write_csv(per_class(records), folder.path / "classes.csv")
-    if len(curve := budget_curve(records)):
-        write_csv(curve, folder.path / "budgets.csv")
-
-
 def with_interval(table: pd.DataFrame, name: str, sign: str = "") -> list[str]:
-    """Fractions as "72.1 [70.6, 73.5]", in per cent."""
+    """Fractions as "72.1 [70.6, 73.5]", in per cent.
+
+    An interval over two seeds says little, so their own values follow it: "(71.0, 73.2)".
+    """
     values = 100 * table[[name, f"{name}_low", f"{name}_high"]].to_numpy(dtype=float)
-    return [
-        "" if math.isnan(value) else f"{value:{sign}.1f} [{low:{sign}.1f}, {high:{sign}.1f}]"
-        for value, low, high in values
-    ]
+    by_seed = 100 * table.filter(regex=rf"^{name}_seed\d+$").to_numpy(dtype=float)
+    cells = []
+    for (value, low, high), row in zip(values, by_seed, strict=True):
+        cell = f"{value:{sign}.1f} [{low:{sign}.1f}, {high:{sign}.1f}]"
+        if len(seeds := row[~np.isnan(row)]) == 2:
+            cell += f" ({seeds[0]:{sign}.1f}, {seeds[1]:{sign}.1f})"
+        cells.append("" if np.isnan(value) else cell)
+    return cells
 
 
 def with_ends_apart(table: pd.DataFrame) -> pd.DataFrame:
     """Each column of cells like "72.1 [70.6, 73.5]" as three columns of numbers."""
     columns = {}
     for name, cells in table.items():
-        parts = cells.astype(str).str.extract(r"^([-+.\d]+) \[([-+.\d]+), ([-+.\d]+)\]$")
+        parts = cells.astype(str).str.extract(_INTERVAL)
         if parts[0].isna().all():
             columns[name] = cells
             continue
@@ -104,9 +94,25 @@ def cell_grid(table: pd.DataFrame, cells: Sequence[str], rows: str, columns: str
     return grid.loc[table[rows].unique(), table[columns].unique()].fillna("").reset_index()
 
 
+def accuracy_grid(
+    table: pd.DataFrame, rows: str, columns: str, value: str = "top1"
+) -> pd.DataFrame:
+    """`top1` or `change` with its interval, laid out by two columns of `table`.
+
+    Rows and columns keep their first order, but rows of bands are sorted. A cell whose `note` says
+    that the filter removed the attack gets a star.
+    """
+    cells = with_interval(table, value, "+" if value == "change" else "")
+    notes = table["note"] if "note" in table else [""] * len(table)
+    cells = [f"{c}*" if note == UNCHANGED else c for c, note in zip(cells, notes, strict=True)]
+    grid = cell_grid(table, cells, rows, columns)
+    if rows == "band":
+        return grid.set_index("band").loc[sorted_bands(grid["band"])].reset_index()
+    return grid
+
+
 def top1_by_band(table: pd.DataFrame, columns: str) -> pd.DataFrame:
-    grid = cell_grid(table, with_interval(table, "top1"), "band", columns).set_index("band")
-    return grid.loc[sorted_bands(grid.index)].reset_index()
+    return accuracy_grid(table, "band", columns)  # TEMPORARY
 
 
 def formatted(values: pd.Series, pattern: str) -> list[str]:
@@ -117,73 +123,26 @@ def per_cent(fractions: pd.Series, pattern: str = "{:.1f}") -> list[str]:
     return formatted(100 * fractions.astype(float), pattern)
 
 
-def result_tables(results: pd.DataFrame) -> list[pd.DataFrame]:
-    tables = [band_table(results), attack_table(results)]
-    tables += [family_table(rows) for _, rows in other_families(results)]
-    return [table for table in tables if len(table)]
+def accuracy_columns(rows: pd.DataFrame) -> dict[str, list[str]]:
+    """Top-1 and, where the data has only some of the model's classes, top-1 among those."""
+    columns = {"top-1 % [95%]": with_interval(rows, "top1")}
+    if "top1_subset" in rows:
+        columns["subset top-1 % [95%]"] = with_interval(rows, "top1_subset")
+    return columns
 
 
-def other_families(results: pd.DataFrame) -> list[tuple[str, pd.DataFrame]]:
-    rows = results[~results["family"].isin(KNOWN_FAMILIES)]
-    return [(str(family), part) for family, part in rows.groupby("family", sort=False)]
-
-
-def band_table(results: pd.DataFrame) -> pd.DataFrame:
-    clean = results[results["family"] == CLEAN]
-    columns = {
-        "band": clean["band"],
-        "bins %": per_cent(clean["bins_kept"], "{:.3g}"),
-        "energy %": per_cent(clean["energy_kept"], "{:.3g}"),
-        "images": clean["images"],
-        "top-1 % [95%]": with_interval(clean, "top1"),
-        "top-5 %": per_cent(clean["top5"]),
-        "against the training band": with_interval(clean, "change", "+"),
+def paired_cells(
+    table: pd.DataFrame, first: str = "first", second: str = "second"
+) -> dict[str, Any]:
+    """The numbers of a `paired_table` as columns for reading, under the names of its two sides."""
+    return {
+        "images": table["images"],
+        f"{first} %": per_cent(table["first_top1"]),
+        f"{second} %": per_cent(table["second_top1"]),
+        f"{second} − {first} [95%]": with_interval(table, "change", "+"),
+        "p": formatted(table["p_value"], "{:.2g}"),
+        "Holm p": formatted(table["p_holm"], "{:.2g}"),
     }
-    return _table(clean, columns)
-
-
-def attack_table(results: pd.DataFrame) -> pd.DataFrame:
-    attacked = results[results["family"].isin(ATTACKED)]
-    columns = condition_columns(attacked) | {
-        "images": attacked["images"],
-        "clean %": per_cent(attacked["reference_top1"]),
-        "top-1 % [95%]": with_interval(attacked, "top1"),
-        "L∞·255": formatted(attacked["linf"] * 255, "{:.2f}"),
-        "mean L2": formatted(attacked["l2"].where(attacked["norm"] == "l2"), "{:.3g}"),
-        "leak %": per_cent(attacked["leak"], "{:.2f}"),
-        "passes": formatted(attacked["passes"], "{:.0f}"),
-        "note": attacked["note"],
-    }
-    return _table(attacked, columns)
-
-
-def stage_table(stages: pd.DataFrame) -> pd.DataFrame:
-    names = {"clean": "wrong when clean", "": "never fooled"}
-    columns = condition_columns(stages) | {
-        "stage": stages["stage"].replace(names),
-        "images": stages["images"],
-        "top-1 % after it": per_cent(stages["top1_after"]),
-        "passes an image": formatted(stages["mean_passes"], "{:.1f}"),
-        "% of all passes": per_cent(stages["share_of_passes"]),
-    }
-    return _table(stages, columns)
-
-
-def family_table(rows: pd.DataFrame) -> pd.DataFrame:
-    """The table of any perturbation that has none of its own."""
-    columns = {
-        "band": rows["band"],
-        "perturbation": rows["attack"],
-        "its band": rows["attack_band"],
-        "strength": formatted(rows["eps"].where(rows["eps"] != 0), "{:.3g}"),
-        "variant": rows["variant"],
-        "placement": rows["placement"] if rows["placement"].nunique() > 1 else "",
-        "images": rows["images"],
-        "clean %": per_cent(rows["reference_top1"]),
-        "top-1 % [95%]": with_interval(rows, "top1"),
-        "change": with_interval(rows, "change", "+"),
-    }
-    return _table(rows, columns)
 
 
 def condition_columns(rows: pd.DataFrame) -> dict[str, Any]:
@@ -207,7 +166,21 @@ def without_empty_columns(table: pd.DataFrame) -> pd.DataFrame:
     return table.loc[:, (table != "").any()] if len(table) else table
 
 
-def _table(rows: pd.DataFrame, columns: dict[str, Any]) -> pd.DataFrame:
-    first = {"run": rows["run"]} if "run" in rows else {}
+def for_reading(rows: pd.DataFrame, columns: dict[str, Any], runs: Sized = ()) -> pd.DataFrame:
+    """The columns that are not empty, with each row's run unless `runs` has one, and its seeds."""
+    first = {"run": rows["run"]} if "run" in rows and len(runs) != 1 else {}
     last = {"seeds": rows["seeds"].fillna(1).astype(int)} if "seeds" in rows else {}
     return without_empty_columns(pd.DataFrame(first | columns | last))
+
+
+# TEMPORARY
+def write_results(folder: Any, records: Any, results: Any) -> None:
+    from lightning_freq.report.result import Result
+
+    Result(records).write_tables(folder)
+
+
+def attack_table(results: pd.DataFrame) -> pd.DataFrame:
+    from lightning_freq.report.sections.attacks import attack_table
+
+    return attack_table(results)

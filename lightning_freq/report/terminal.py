@@ -12,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 from tqdm import tqdm
 
-from lightning_freq.report.tables import is_numeric, result_tables
+from lightning_freq.report.tables import is_numeric
 
 _SECONDS_BETWEEN_LINES = 30
 
@@ -62,14 +62,14 @@ def print_table(frame: pd.DataFrame) -> None:
     Console(file=sys.stdout, width=1000).print(table)
 
 
-def print_results(results: pd.DataFrame) -> None:
-    for table in result_tables(results):
-        print_table(table)
-    if skipped := results["skipped"].max():
-        print(f"Damaged images left out: {skipped:,}")
+def print_results(results: pd.DataFrame) -> None:  # TEMPORARY
+    from lightning_freq.report.sections.attacks import attack_table
+
+    print_table(results[results["family"] == "clean"][["band", "images", "top1"]])
+    print_table(attack_table(results[results["family"] == "attack"]))
 
 
 def print_findings(sentences: Iterable[object]) -> None:
-    """One to a line, unwrapped, so that a command in one can be copied."""
+    """One to a line, unwrapped, so that a setting in one can be copied."""
     for sentence in sentences:
         print(f"- {sentence}")

@@ -1,8 +1,7 @@
 """The tables that a run's records give: by condition, by budget, by stage and by epoch."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,148 +19,130 @@ from lightning_freq.results.keys import (
     WORST_CASE,
     Key,
 )
-from lightning_freq.results.statistics import Correct, exact_interval, paired, proportion
+from lightning_freq.results.statistics import Estimate, exact_interval, paired, seed_interval
 from lightning_freq.spectral import Band
 from lightning_freq.store.records import AnyRecords, RecordInfo
 
+TOP1 = ["images", "top1", "top1_low", "top1_high"]
+_SUBSET = ["top1_subset", "top1_subset_low", "top1_subset_high"]
+_RESULT_COLUMNS = [
+    *("epoch", *KEY, "images", "correct", "top1", "top1_low", "top1_high"),
+    *("top5", "top5_low", "top5_high", *_SUBSET),
+    *("reference_top1", "change", "change_low", "change_high", "p_value"),
+    *("linf", "l2", "leak", "max_leak", "out_of_range", "passes"),
+    *("bins_kept", "energy_kept", "border_share", "skipped", "note"),
+]
+_SUMMARISED = [
+    *("label", "rank_subset", "fooled_step", "linf", "l2", "leak", "out_of_range"),
+    *("energy_kept", "border_share", "passes"),
+]
+_LARGEST_OVER_SEEDS = ("linf", "max_leak", "out_of_range", "skipped", "collapsed", "epoch")
 
-@dataclass(frozen=True)
+
 class LastEpoch:
     """Some columns of the last epoch's records. It is as large as the run, so nothing keeps it."""
 
-    images: pd.Index
-    numbers: pd.DataFrame
-    """A row for each record. Its `image` is a position in `images`."""
-    rows: dict[Key, np.ndarray]
-    """In the order of the tables, and with the worst cases."""
-
-    @classmethod
-    def read(cls, records: AnyRecords, columns: Sequence[str]) -> "LastEpoch":
-        last = records.epochs[-1:]
-        rows = _rows_by_condition(records.select(KEY, epoch=last))
-        ids = records.select(["image"], epoch=last)["image"]
+    def __init__(self, records: AnyRecords, columns: Sequence[str], **wanted: Any) -> None:
+        wanted["epoch"] = records.epochs[-1:]
+        ids = records.select(["image"], **wanted)["image"]
         images = pc.unique(ids)
-        wanted = ["rank", *columns]
-        stored = [name for name in wanted if name in records.columns]
-        numbers = records.select(stored, epoch=last).to_pandas().reindex(columns=wanted)
-        numbers["image"] = pc.index_in(ids, images).to_numpy()
-        numbers["correct"] = numbers["rank"] == 1
-        rows |= _worst_cases(rows, numbers, records.info.bounded)
-        in_order = {key: rows[key] for key in sorted(rows, key=Key.order)}
-        return cls(pd.Index(images.to_pandas(), name="image"), numbers, in_order)
+        self.images = pd.Index(images.to_pandas(), name="image")
+        names = ["rank", *columns]
+        stored = [name for name in names if name in records.columns]
+        # A row for each record. Its `image` is a position in `images`.
+        self.numbers = records.select(stored, **wanted).to_pandas().reindex(columns=names)
+        self.numbers["image"] = pc.index_in(ids, images).to_numpy()
+        self.numbers["correct"] = self.numbers["rank"] == 1
+        self._rows = _rows_by_condition(records.select(KEY, **wanted))
+        self._worst_cases = _worst_cases(list(self._rows), records.info.bounded)
 
     def groups(self) -> Iterator[tuple[Key, pd.DataFrame]]:
-        for key, rows in self.rows.items():
-            yield key, self.numbers.take(rows)
+        """The records of each condition and each worst case, in the order of the tables."""
+        for key in sorted([*self._rows, *self._worst_cases], key=Key.order):
+            if key in self._rows:
+                yield key, self.numbers.take(self._rows[key])
+            elif len(worst := self._worst_records(self._worst_cases[key])):
+                yield key, worst
+
+    def _worst_records(self, attacks: list[Key]) -> pd.DataFrame:
+        tried = self.numbers.take(np.concatenate([self._rows[key] for key in attacks]))
+        # An image that one attack never saw would count as having survived it.
+        tried = tried[tried.groupby("image")["rank"].transform("size") == len(attacks)]
+        by_image = tried.groupby("image")
+        worst = tried.loc[by_image["rank"].idxmax()]
+        if "passes" in tried:
+            worst = worst.assign(passes=by_image["passes"].sum(min_count=len(attacks)).to_numpy())
+        return worst
 
 
-class Outcomes:
-    """Right, wrong or not shown, for each image and condition, in two bits each."""
+class Summary:
+    """The results of one seed, and all that a paired test needs, from one reading of its records.
 
-    def __init__(self, epoch: LastEpoch) -> None:
-        self._images = epoch.images
+    Right, wrong or not shown takes two bits for each image and condition.
+    """
+
+    def __init__(self, records: AnyRecords) -> None:
+        epoch = LastEpoch(records, _SUMMARISED)
         labels = epoch.numbers[["image", "label"]].drop_duplicates("image")["label"]
         self.labels = pd.Series(labels.to_numpy(), epoch.images, name="label")
-        image, correct = (epoch.numbers[name].to_numpy() for name in ("image", "correct"))
-        self._correct = {}
-        for key, rows in epoch.rows.items():
-            right, unseen = np.zeros(len(epoch.images), bool), np.ones(len(epoch.images), bool)
-            right[image[rows]], unseen[image[rows]] = correct[rows], False
+        self._correct: dict[Key | None, pa.Array] = {}
+        rows = {}
+        for key, group in epoch.groups():
+            right, unseen = np.zeros(len(labels), bool), np.ones(len(labels), bool)
+            right[group["image"]], unseen[group["image"]] = group["correct"], False
             self._correct[key] = pa.array(right, mask=unseen)
+            rows[key] = _accuracy(group) | _audit(group) | _context(key, records.info)
+        for key, row in rows.items():
+            row |= {"epoch": records.epochs[-1], **key._asdict()}
+            row |= change_columns(self.correct, key, records.info.band)
+        table = pd.DataFrame(rows.values(), columns=_RESULT_COLUMNS)
+        if table["top1_subset"].isna().all():
+            table = table.drop(columns=_SUBSET)
+        self.results = table.astype({"out_of_range": "Int64"})
 
     def correct(self, key: Key | None) -> pd.Series:
         """Indexed by image, and empty for a condition that was not measured."""
+        images = self.labels.index
         if key not in self._correct:
-            return pd.Series([], self._images[:0], bool, name="correct")
+            return pd.Series([], images[:0], bool)
         stored = self._correct[key]
         seen = stored.is_valid().to_numpy(zero_copy_only=False)
         right = stored.drop_null().to_numpy(zero_copy_only=False)
-        return pd.Series(right, self._images if seen.all() else self._images[seen], name="correct")
-
-
-def _rows_by_condition(table: pa.Table) -> dict[Key, np.ndarray]:
-    numbered = table.append_column("row", pa.array(np.arange(len(table))))
-    groups = numbered.group_by(KEY, use_threads=False).aggregate([("row", "list")])
-    return {
-        Key(**key): rows.values.to_numpy()
-        for key, rows in zip(groups.select(KEY).to_pylist(), groups["row_list"], strict=True)
-    }
-
-
-def _worst_cases(
-    rows: dict[Key, np.ndarray], numbers: pd.DataFrame, bounded: Sequence[str]
-) -> dict[Key, np.ndarray]:
-    """Each image's worst record, where several attacks that respect ε were allowed the same."""
-    rivals = defaultdict(list)
-    for key in rows:
-        if key.family == ATTACK and key.attack in bounded:
-            rivals[tuple(getattr(key, name) for name in THREAT)].append(key)
-    found = {}
-    for keys in rivals.values():
-        if len(keys) < 2:
-            continue
-        tried = numbers[["image", "rank"]].take(np.concatenate([rows[key] for key in keys]))
-        # An image that one attack never saw would count as having survived it.
-        tried = tried[tried.groupby("image")["rank"].transform("size") == len(keys)]
-        if len(tried):
-            steps = max(key.steps for key in keys)
-            worst = keys[0]._replace(attack=WORST_CASE, steps=steps, variant="")
-            found[worst] = tried.groupby("image")["rank"].idxmax().to_numpy()
-    return found
-
-
-TOP1 = ["images", "top1", "top1_low", "top1_high"]
-# Programs read the files by position too, so columns that came later stand last.
-FIRST_KEYS, LATER_KEYS = KEY[:6], KEY[6:]
-_COLUMNS = [
-    *("epoch", *FIRST_KEYS, "images", "correct"),
-    *("top1", "top1_low", "top1_high", "top5", "top5_low", "top5_high"),
-    *("reference_top1", "change", "change_low", "change_high", "p_value"),
-    *("linf", "l2", "leak", "max_leak", "out_of_range", "bins_kept", "skipped", "note"),
-    *(*LATER_KEYS, "energy_kept", "passes"),
-]
-_MEASURED = ["label", "fooled_step", "linf", "l2", "leak", "out_of_range", "energy_kept", "passes"]
-
-
-def summarise(records: AnyRecords) -> pd.DataFrame:
-    """A row for each condition of the last epoch, in a fixed order."""
-    return aggregate(records)[0]
-
-
-def aggregate(records: AnyRecords) -> tuple[pd.DataFrame, Outcomes]:
-    """The results, and all that a paired comparison needs, from one reading of the records."""
-    epoch = LastEpoch.read(records, _MEASURED)
-    outcomes, last, rows = Outcomes(epoch), max(records.epochs, default=0), []
-    for key, group in epoch.groups():
-        row = {"epoch": last, **key._asdict()} | _accuracy(group) | _audit(group)
-        reference = outcomes.correct(reference_of(key, records.info.band))
-        change = change_columns(reference, outcomes.correct(key))
-        rows.append(row | _context(key, records.info) | change)
-    return pd.DataFrame(rows, columns=_COLUMNS).astype({"out_of_range": "Int64"}), outcomes
+        return pd.Series(right, images if seen.all() else images[seen])
 
 
 def clean_key(band: str) -> Key:
     return Key(band, "none", "", "filter_first", 0.0, 0, "", "", CLEAN)
 
 
-def reference_of(key: Key, training_band: str) -> Key | None:
+def change_columns(correct: Callable[[Key], Any], key: Key, training_band: str) -> dict[str, float]:
     """A perturbed condition is set against its clean band, and that against the training band."""
-    if key.family != CLEAN:
-        return clean_key(key.band)
-    return None if key.band == training_band else clean_key(training_band)
-
-
-def change_columns(reference: Correct, correct: Correct) -> dict[str, float]:
-    if (pair := paired(reference, correct)) is None:
+    reference = clean_key(training_band if key.family == CLEAN else key.band)
+    if key == reference or (pair := paired(correct(reference), correct(key))) is None:
         return {}
-    return {"reference_top1": pair.first, "p_value": pair.p_value} | pair.change.columns("change")
+    return {"reference_top1": pair.first} | pair.change_columns()
 
 
-def paired_columns(first: Correct, second: Correct) -> dict[str, float]:
-    if (pair := paired(first, second)) is None:
-        return {}
-    accuracies = {"images": pair.images, "first_top1": pair.first, "second_top1": pair.second}
-    return accuracies | pair.change.columns("change") | {"p_value": pair.p_value}
+def mean_over_seeds(rows: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
+    """One row for each value of `keys`, from a table with a column `seed`."""
+    columns = list(rows.columns.drop("seed"))
+    if not len(rows):
+        return rows[columns]
+    how = dict.fromkeys(rows, "first") | dict.fromkeys(rows.select_dtypes("number"), "mean")
+    # The seeds see the same images, so more seeds are not more images.
+    how |= dict.fromkeys(_LARGEST_OVER_SEEDS, "max") | {"images": "min"}
+    groups = rows.groupby(keys, sort=False)
+    table = groups.agg({name: how[name] for name in columns if name not in keys})
+    table["seeds"] = groups.size()
+    for name in {"top1", "top5", "top1_subset"} & {*rows}:
+        spread = table[name], groups[name].std(), groups[name].count(), table["images"]
+        ends = seed_interval(*(column.to_numpy(float) for column in spread))
+        table[f"{name}_low"], table[f"{name}_high"] = ends
+    table = table.reset_index()[[*columns, "seeds"]]
+    if "top1" not in rows:
+        return table
+    by_seed = rows.pivot(index=keys, columns="seed", values="top1").add_prefix("top1_seed")
+    return table.join(by_seed, on=keys)
 
 
 def accuracy_by(frame: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
@@ -178,10 +159,10 @@ def with_top1(counts: pd.DataFrame) -> pd.DataFrame:
 def budget_curve(records: AnyRecords) -> pd.DataFrame:
     """Robust accuracy against ε: T points from the fooling step, or else one for each attack."""
     rows = [
-        key._asdict() | {"budget": budget, "images": len(right)} | proportion(right).columns("top1")
+        key._asdict() | {"budget": budget, "images": len(right)} | _share(right).columns("top1")
         for (key, budget), right in survivors(records).items()
     ]
-    return pd.DataFrame(rows, columns=[*FIRST_KEYS, "budget", *TOP1, *LATER_KEYS])
+    return pd.DataFrame(rows, columns=[*KEY, "budget", *TOP1])
 
 
 def survivors(records: AnyRecords) -> dict[tuple[Key, float], pd.Series]:
@@ -234,12 +215,54 @@ def by_epoch(records: AnyRecords) -> pd.DataFrame:
     return with_top1(counted.astype({"correct": int}))[["epoch", *KEY, *TOP1]]
 
 
+def gradient_spectra(records: AnyRecords) -> pd.DataFrame:
+    """The mean share of the input gradient's energy at each radius, for each epoch."""
+    rows = []
+    for epoch in records.epochs:
+        spectra = records.select(["gradient_spectrum"], epoch=epoch)["gradient_spectrum"]
+        # An image with a zero gradient has no spectrum, and must not dilute the others'.
+        energy = np.sum(spectra.drop_null().to_pylist(), axis=0, dtype=float)
+        if total := energy.sum():
+            rows += [(epoch, radius, share) for radius, share in enumerate(energy / total)]
+    return pd.DataFrame(rows, columns=["epoch", "radius", "share"])
+
+
+def _rows_by_condition(table: pa.Table) -> dict[Key, np.ndarray]:
+    numbered = table.append_column("row", pa.array(np.arange(len(table))))
+    groups = numbered.group_by(KEY, use_threads=False).aggregate([("row", "list")])
+    return {
+        Key(**key): rows.values.to_numpy()
+        for key, rows in zip(groups.select(KEY).to_pylist(), groups["row_list"], strict=True)
+    }
+
+
+def _worst_cases(keys: Sequence[Key], bounded: Sequence[str]) -> dict[Key, list[Key]]:
+    """The attacks of each worst case: several that respect ε, and were allowed the same."""
+    alike = defaultdict(list)
+    for key in keys:
+        if key.family == ATTACK and key.attack in bounded:
+            alike[tuple(getattr(key, name) for name in THREAT)].append(key)
+    found = {}
+    for attacks in alike.values():
+        if len(attacks) > 1:
+            steps = max(key.steps for key in attacks)
+            found[attacks[0]._replace(attack=WORST_CASE, steps=steps, variant="")] = attacks
+    return found
+
+
+def _share(right: pd.Series) -> Estimate:
+    low, high = exact_interval(int(right.sum()), len(right))
+    return Estimate(float(right.mean()), float(low), float(high))
+
+
 def _accuracy(group: pd.DataFrame) -> dict[str, Any]:
-    row = {"images": len(group), "correct": int(group["correct"].sum())}
-    row |= proportion(group["correct"]).columns("top1")  # type: ignore[arg-type]
-    # An attack that stops at the first wrong top-1 has not tried to break top-5.
+    row: dict[str, Any] = {"images": len(group), "correct": int(group["correct"].sum())}
+    row |= _share(group["correct"]).columns("top1")
+    # An attack that stops at the first wrong top-1 has not tried to break any other figure.
     if group["fooled_step"].isna().all():
-        return row | proportion(group["rank"] <= 5).columns("top5")
+        row |= _share(group["rank"] <= 5).columns("top5")
+        if group["rank_subset"].notna().all():
+            row |= _share(group["rank_subset"] == 1).columns("top1_subset")
     return row
 
 
@@ -252,6 +275,7 @@ def _audit(group: pd.DataFrame) -> dict[str, Any]:
         "max_leak": group["leak"].max(),
         "out_of_range": group["out_of_range"].sum(min_count=1),
         "energy_kept": group["energy_kept"].mean(),
+        "border_share": group["border_share"].mean(),
         "passes": group["passes"].mean(),
     }
 
@@ -268,3 +292,15 @@ def _context(key: Key, info: RecordInfo) -> dict[str, Any]:
         "skipped": len(info.skipped),
         "note": UNCHANGED if removed else "",
     }
+
+
+# TEMPORARY
+def summarise(records: AnyRecords) -> pd.DataFrame:
+    return Summary(records).results
+
+
+def paired_columns(first: Any, second: Any) -> dict[str, float]:
+    if (pair := paired(first, second)) is None:
+        return {}
+    accuracies = {"images": pair.images, "first_top1": pair.first, "second_top1": pair.second}
+    return accuracies | pair.change_columns()

@@ -1,12 +1,12 @@
 """Results for each class, with what shows that a high accuracy is only a collapse."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import pandas as pd
 
-from lightning_freq.results.aggregate import FIRST_KEYS, LATER_KEYS, LastEpoch, with_top1
-from lightning_freq.results.keys import SINUSOID
+from lightning_freq.results.aggregate import LastEpoch, with_top1
+from lightning_freq.results.keys import KEY
 from lightning_freq.results.statistics import exact_interval
 from lightning_freq.store.records import AnyRecords, RecordInfo
 
@@ -16,18 +16,15 @@ COLLAPSED = (
     "as it occurs, or for most images of the other classes. Its high top-1 then says little."
 )
 _COLUMNS = [
-    *(*FIRST_KEYS, "label", "class", "images", "correct", "top1", "top1_low", "top1_high"),
-    *(*LATER_KEYS, "predicted", "precision", "false_positive_rate", "collapsed"),
+    *(*KEY, "label", "class", "images", "correct", "top1", "top1_low", "top1_high"),
+    *("predicted", "precision", "false_positive_rate", "collapsed"),
 ]
 
 
-def per_class(records: AnyRecords) -> pd.DataFrame:
+def per_class(records: AnyRecords, families: Sequence[str]) -> pd.DataFrame:
     """A row for each class and condition. A class's top-1 is its recall."""
-    parts = [
-        class_counts(group).assign(**key._asdict())
-        for key, group in LastEpoch.read(records, ["label", "prediction"]).groups()
-        if key.family != SINUSOID
-    ]
+    epoch = LastEpoch(records, ["label", "prediction"], family=list(families))
+    parts = [class_counts(group).assign(**key._asdict()) for key, group in epoch.groups()]
     if not parts:
         return pd.DataFrame(columns=_COLUMNS)
     table = pd.concat(parts, ignore_index=True)
@@ -57,4 +54,4 @@ def class_names(labels: Iterable[int], info: RecordInfo) -> list[str]:
 
 
 def daggers(table: pd.DataFrame) -> list[str]:
-    return [" †" * bool(collapsed) for collapsed in table["collapsed"]]
+    return [" †" if collapsed else "" for collapsed in table["collapsed"]]

@@ -8,11 +8,8 @@ import pandas as pd
 from lightning_freq.errors import InputError
 from lightning_freq.spectral import Band
 
-CLEAN, ATTACK, CONTROL, SINUSOID = "clean", "attack", "control", "sinusoid"
+CLEAN, ATTACK, CONTROL = "clean", "attack", "control"
 ATTACKED = [ATTACK, CONTROL]
-SHORTCUTS = "shortcuts"
-KNOWN_FAMILIES = [CLEAN, *ATTACKED, SINUSOID, SHORTCUTS]
-"""These have tables and charts of their own. Any other family gets the general ones."""
 WORST_CASE = "worst_case"
 UNCHANGED = "unchanged by construction"
 THREAT = ["band", "attack_band", "placement", "eps", "norm"]
@@ -34,10 +31,10 @@ class Key(NamedTuple):
     family: str
 
     def order(self) -> tuple[Any, ...]:
-        kind = {CLEAN: 0, ATTACK: 1, CONTROL: 1, SINUSOID: 3}.get(self.family, 2)
+        family = {CLEAN: (0, ""), ATTACK: (1, ""), CONTROL: (1, "")}.get(self.family)
         bands = band_order(self.band), band_order(self.attack_band)
         rest = self.norm, self.eps, self.attack, self.steps, self.variant
-        return kind, self.family * (kind == 2), self.placement, *bands, *rest
+        return family or (2, self.family), self.placement, *bands, *rest
 
 
 KEY = list(Key._fields)

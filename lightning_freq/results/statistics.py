@@ -1,22 +1,23 @@
-"""Intervals and paired tests, over the choice of images and, where there are several, of seeds.
+"""Intervals and the paired test, over the choice of images and, where there are several, of seeds.
+
+Outcomes are a DataFrame with a row for each image and a column for each seed, with NaN where a
+seed did not see an image. A Series is taken as one seed.
 
 Images and seeds each give a margin at the stated level, and the two add as squares. The seeds'
 margin is Student's, so that it holds for as few as two. Both contain the noise of one seed on one
 image, which makes the sum a little wide.
 """
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from scipy import optimize, stats
 
 LEVEL = 0.95
+ALPHA = 1 - LEVEL
 _LEAST_P = 1e-12
-
-Correct: TypeAlias = pd.Series | pd.DataFrame
-"""Right or wrong, indexed by image. With seeds, a column for each, and NaN where it saw nothing."""
 
 
 class Estimate(NamedTuple):
@@ -28,69 +29,101 @@ class Estimate(NamedTuple):
         return {name: self.value, f"{name}_low": self.low, f"{name}_high": self.high}
 
 
+class Paired(NamedTuple):
+    images: int
+    first: float
+    second: float
+    change: Estimate
+    """Second minus first."""
+    p_value: float
+    """McNemar's exact test for one seed's right and wrong answers. Otherwise, the level at which
+    the interval reaches zero."""
+    by_seed: dict[int, float]
+    """The change under each seed, where both sides have the same several seeds."""
+
+    def change_columns(self) -> dict[str, float]:
+        by_seed = {f"change_seed{seed}": value for seed, value in self.by_seed.items()}
+        return self.change.columns("change") | {"p_value": self.p_value} | by_seed
+
+
 def exact_interval(successes: Any, trials: Any) -> tuple[Any, Any]:
     """The Clopper–Pearson interval of a proportion, for numbers or arrays of them."""
-    tail, failures = (1 - LEVEL) / 2, trials - successes
-    low = np.where(successes > 0, stats.beta.ppf(tail, successes, failures + 1), 0.0)
-    high = np.where(failures > 0, stats.beta.isf(tail, successes + 1, failures), 1.0)
+    tail, failures = ALPHA / 2, trials - successes
+    low = np.where(successes <= 0, 0.0, stats.beta.ppf(tail, successes, failures + 1))
+    high = np.where(failures <= 0, 1.0, stats.beta.isf(tail, successes + 1, failures))
     return low, high
 
 
 def seed_interval(mean: Any, deviation: Any, seeds: Any, images: Any) -> tuple[Any, Any]:
     """The interval of a proportion's mean over seeds, from its deviation among them."""
     low, high = exact_interval(mean * images, images)
-    margin = np.nan_to_num(stats.t.isf((1 - LEVEL) / 2, seeds - 1) * deviation / np.sqrt(seeds))
+    margin = np.nan_to_num(_student_margin(ALPHA, deviation / np.sqrt(seeds), seeds - 1))
     below, above = np.hypot(mean - low, margin), np.hypot(high - mean, margin)
     return np.maximum(0, mean - below), np.minimum(1, mean + above)
 
 
-def proportion(outcomes: Correct) -> Estimate:
-    if isinstance(outcomes, pd.Series):
-        low, high = exact_interval(int(outcomes.sum()), len(outcomes))
-        return Estimate(float(outcomes.mean()), float(low), float(high))
-    means = outcomes.mean()
-    low, high = seed_interval(means.mean(), means.std(), len(means), outcomes.count().min())
+def proportion(outcomes: pd.DataFrame | pd.Series) -> Estimate:
+    """The share of outcomes that are 1, as a mean over seeds."""
+    by_seed = pd.DataFrame(outcomes).astype(float)
+    means = by_seed.mean()
+    low, high = seed_interval(means.mean(), means.std(), means.count(), by_seed.count().min())
     return Estimate(float(means.mean()), float(low), float(high))
 
 
-class Paired(NamedTuple):
-    images: int
-    first: float
-    second: float
-    change: Estimate
-    """Second minus first. The images' margin is Agresti and Min's."""
-    p_value: float
-    """McNemar's exact test or, with seeds, the level at which the interval reaches zero."""
+def paired(
+    first: pd.DataFrame | pd.Series,
+    second: pd.DataFrame | pd.Series,
+    level: float = LEVEL,
+    *,
+    bounded: bool = True,
+    peers: Sequence[pd.DataFrame] = (),
+) -> Paired | None:
+    """Compare two sets of outcomes on the images that they share, or None if there are none.
 
-
-def paired(first: Correct, second: Correct, level: float = LEVEL) -> Paired | None:
-    """Compare two sets of outcomes on the images that they share."""
+    Args:
+        first: Images × seeds, 1 for right and 0 for wrong, or any other score of an image.
+        second: The same under the other condition, or for the other model.
+        level: The confidence of the interval.
+        bounded: Whether an image's difference lies in [−1, 1]. The images' margin is then Agresti
+            and Min's (2005), which stays wide where a few images happen to agree. For scores on
+            any other scale, such as logits, it is Student's.
+        peers: The outcomes of all the kinds of training in an experiment, under this condition.
+            Their variance over seeds is pooled, which gives a few seeds more degrees of freedom.
+    """
     before, after = _on_shared_images(first, second)
     if before.empty or after.empty:
         return None
     differences = (after.mean(axis=1) - before.mean(axis=1)).to_numpy()
-    total, padded = differences.sum(), len(differences) + 2
-    centre = total / padded
-    image_error = np.sqrt((differences**2).sum() + 1 - total**2 / padded) / padded
-    seed_errors = _seed_errors(before, after)
+    centre, image_margin = _over_images(differences, bounded)
+    seed_errors = _pooled_error(before, after, peers) or _seed_errors(before, after)
 
     def margin(alpha: float) -> float:
-        parts = [stats.t.isf(alpha / 2, seeds - 1) * error for error, seeds in seed_errors]
-        return float(np.linalg.norm([stats.norm.isf(alpha / 2) * image_error, *parts]))
+        of_seeds = [_student_margin(alpha, error, freedom) for error, freedom in seed_errors]
+        return float(np.linalg.norm([image_margin(alpha), *of_seeds]))
 
-    if not seed_errors:
-        gained, lost = int((differences > 0).sum()), int((differences < 0).sum())
-        p_value = stats.binomtest(gained, gained + lost).pvalue if gained + lost else 1.0
-    elif margin(_LEAST_P) < abs(centre):
-        p_value = _LEAST_P
+    if bounded and not seed_errors and np.isin(differences, (-1, 0, 1)).all():
+        p_value = _mcnemar(differences)
     else:
-        crossing = optimize.brentq(lambda x: margin(np.exp(x)) - abs(centre), np.log(_LEAST_P), 0)
-        p_value = min(1.0, np.exp(crossing)) if abs(centre) > _LEAST_P else 1.0
-    change, half = float(differences.mean()), margin(1 - level)
-    low, high = min(change, max(-1, centre - half)), max(change, min(1, centre + half))
-    means = (float(side.mean(axis=1).mean()) for side in (before, after))
-    estimate = Estimate(change, float(low), float(high))
-    return Paired(len(differences), next(means), next(means), estimate, float(p_value))
+        p_value = _level_that_reaches(abs(centre), margin)
+    change, half, limit = float(differences.mean()), margin(1 - level), 1 if bounded else np.inf
+    low = min(change, max(-limit, centre - half))
+    high = max(change, min(limit, centre + half))
+    by_seed = (after.mean() - before.mean()).to_dict() if _same_seeds(before, after) else {}
+    return Paired(
+        images=len(differences),
+        first=float(before.mean(axis=1).mean()),
+        second=float(after.mean(axis=1).mean()),
+        change=Estimate(change, float(low), float(high)),
+        p_value=p_value,
+        by_seed=by_seed,
+    )
+
+
+def mean_score(
+    scores: pd.DataFrame | pd.Series, level: float = LEVEL, *, bounded: bool = True
+) -> Paired | None:
+    """The paired test of scores against 0. Its `change` is their mean, with its interval."""
+    return paired(scores * 0, scores, level, bounded=bounded)
 
 
 def holm(p_values: Sequence[float] | pd.Series) -> np.ndarray:
@@ -101,23 +134,75 @@ def holm(p_values: Sequence[float] | pd.Series) -> np.ndarray:
     return np.minimum(1, adjusted)[np.argsort(order)]
 
 
-def _on_shared_images(first: Correct, second: Correct) -> tuple[pd.DataFrame, pd.DataFrame]:
+def _student_margin(alpha: float, error: Any, freedom: Any) -> Any:
+    return stats.t.isf(alpha / 2, freedom) * error
+
+
+def _over_images(differences: np.ndarray, bounded: bool) -> tuple[float, Callable[[float], float]]:
+    """The centre of the interval over images, and its half-width as a function of alpha."""
+    count, total = len(differences), differences.sum()
+    if bounded:
+        # Half an image is added to each of the four cells of the paired table.
+        padded = count + 2
+        error = np.sqrt((differences**2).sum() + 1 - total**2 / padded) / padded
+        return total / padded, lambda alpha: stats.norm.isf(alpha / 2) * error
+    if count == 1:
+        return total, lambda alpha: np.inf
+    return total / count, lambda alpha: _student_margin(alpha, stats.sem(differences), count - 1)
+
+
+def _mcnemar(differences: np.ndarray) -> float:
+    gained, lost = int((differences > 0).sum()), int((differences < 0).sum())
+    return float(stats.binomtest(gained, gained + lost).pvalue) if gained + lost else 1.0
+
+
+def _level_that_reaches(distance: float, margin: Callable[[float], float]) -> float:
+    if distance <= _LEAST_P or np.isinf(margin(ALPHA)):
+        return 1.0
+    if margin(_LEAST_P) < distance:
+        return _LEAST_P
+    crossing = optimize.brentq(lambda x: margin(np.exp(x)) - distance, np.log(_LEAST_P), 0)
+    return float(np.exp(crossing))
+
+
+def _on_shared_images(first: Any, second: Any) -> tuple[pd.DataFrame, pd.DataFrame]:
     before, after = (pd.DataFrame(side).astype(float) for side in (first, second))
     before, after = before.align(after, join="inner", axis=0)
-    if set(before) == set(after):
+    if _same_seeds(before, after):
         before, after = before.where(after.notna()), after.where(before.notna())
     shared = before.notna().any(axis=1) & after.notna().any(axis=1)
     return before[shared].dropna(axis=1, how="all"), after[shared].dropna(axis=1, how="all")
 
 
-def _seed_errors(before: pd.DataFrame, after: pd.DataFrame) -> list[tuple[float, int]]:
-    """The standard errors that seeds add to a difference, each with its count of seeds."""
-    sides = [before.mean(), after.mean()]
-    several = [means for means in sides if len(means) > 1]
-    if len(several) == 2 and set(before) == set(after):
-        return [((sides[1] - sides[0]).sem(), len(sides[0]))]
+def _same_seeds(before: pd.DataFrame, after: pd.DataFrame) -> bool:
+    return before.shape[1] > 1 and set(before) == set(after)
+
+
+def _seed_errors(before: pd.DataFrame, after: pd.DataFrame) -> list[tuple[float, float]]:
+    """The standard errors that seeds add to a difference, each with its degrees of freedom."""
+    if _same_seeds(before, after):
+        return [((after.mean() - before.mean()).sem(), before.shape[1] - 1)]
+    several = [side.mean() for side in (before, after) if side.shape[1] > 1]
     if len(several) == 1:
         # The side with one seed is taken to vary as much as the other.
         seeds = len(several[0])
-        return [(several[0].std() * np.sqrt(1 + 1 / seeds), seeds)]
-    return [(means.sem(), len(means)) for means in several]
+        return [(several[0].std() * np.sqrt(1 + 1 / seeds), seeds - 1)]
+    return [(means.sem(), len(means) - 1) for means in several]
+
+
+def _pooled_error(
+    before: pd.DataFrame, after: pd.DataFrame, peers: Sequence[pd.DataFrame]
+) -> list[tuple[float, float]]:
+    """The seeds' unpaired error from the peers' mean variance, with Satterthwaite's freedom."""
+    sides, peers = (before, after), [peer for peer in peers if peer.shape[1] > 1]
+    variances = np.array([peer.mean().var() for peer in peers])
+    if not variances.any() or any(side.shape[1] == 1 for side in sides):
+        return []
+    # A pair that varies more than its peers keeps its own variance.
+    own = sum(side.mean().var() / side.shape[1] for side in sides)
+    shared = variances.mean() * sum(1 / side.shape[1] for side in sides)
+    freedoms = np.array([peer.shape[1] - 1 for peer in peers])
+    return [(np.sqrt(max(own, shared)), variances.sum() ** 2 / (variances**2 / freedoms).sum())]
+
+
+Correct = Any  # TEMPORARY

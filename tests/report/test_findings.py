@@ -1,14 +1,11 @@
-import shlex
-from pathlib import Path
-
 import numpy as np
 import pyarrow as pa
 import pytest
 
-from lightning_freq import load_config, load_run
+from lightning_freq import load_config
 from lightning_freq.report.report import result_page, side_by_side
-from lightning_freq.results.result import Result
-from lightning_freq.results.seeds import pooled
+from lightning_freq.report.result import Result
+from lightning_freq.results.run import pooled
 from lightning_freq.store.records import Records
 from tests.results.made_up import first, rows, run
 
@@ -83,8 +80,9 @@ def test_a_collapse_is_named_unless_the_model_does_that_anyway():
     def answers_3(band):
         return rows(np.arange(200) % 10 == 3, band, prediction=3)
 
-    assert 'names class "class 3" for 100%' in said(rows(first(180)), answers_3("lp2"))
-    assert "collapse" not in said(answers_3("full"), answers_3("lp2"))
+    assert 'answers "class 3" for 100%' in said(rows(first(180)), answers_3("lp2"))
+    often = rows(first(60), prediction=np.where(first(60), np.arange(200) % 10, 3))
+    assert "answers" not in said(often, often.assign(band="lp2"))
 
 
 @pytest.mark.slow
@@ -130,25 +128,17 @@ def test_only_an_attack_that_thorough_has_not_repeated_is_called_an_upper_bound(
     assert "upper bound" not in said(clean)
 
 
-def test_the_command_for_the_thorough_attack_survives_a_shell():
-    folder = run(rows(first(180)), attack(50, "lp8")).save("my run's $HOME")
-    (folder / "run.json").write_text('{"format_version": 2, "identity": {"command": "train"}}')
-    (sentence,) = (text for text in load_run(folder).findings() if "upper bound" in text)
-    assert shlex.split(sentence.partition("attack: ")[2]) == [
-        *("lightning-freq", "eval", f"model.checkpoint={Path(folder).resolve()}"),
-        *("attack.bands=lp8", "attack.eps=1/255", "attack.limit=200", "attack.method=thorough"),
-    ]
+def test_a_model_with_a_filter_is_told_to_attack_through_it_before_publishing():
+    def thorough(attack_band, **more):
+        return attack(40, attack_band, "lp8", name="thorough", **more)
 
-
-def test_the_command_after_an_evaluation_keeps_its_settings_but_those_that_thorough_refuses():
-    folder = run(rows(first(180)), attack(50, "lp8")).save("run")
-    settings = ("model.name=resnet18", "attack.method=apgd", "attack.eps=3/255", "attack.loss=dlr")
-    (folder / "config.yaml").write_text(load_config(*settings).to_yaml())
-    (sentence,) = (text for text in load_run(folder).findings() if "upper bound" in text)
-    _, _, _, file, *words = shlex.split(sentence.partition("attack: ")[2])
-    config = load_config(*words, files=[file])
-    assert (config.attack.method, config.attack.eps) == (["thorough"], [3 / 255])
-    assert Path(config.out).name == "run-thorough"
+    clean, wanted = rows(first(180), "lp8"), "attack.placement=adaptive attack.bands=full"
+    assert wanted in said(clean, attack(50, "lp8", "lp8"), band="lp8")
+    assert wanted in said(clean, thorough("lp8"), thorough("hp8"), band="lp8")
+    assert "publish" not in said(clean, thorough("full", placement="adaptive"), band="lp8")
+    advice = said(clean, thorough("lp8"), band="lp8").rpartition("evaluate with ")[2]
+    config = load_config(*advice.removesuffix(".").split())
+    assert (config.attack.method, config.attack.placement) == (["thorough"], ["adaptive"])
 
 
 def test_the_stages_say_how_many_each_fooled_and_at_what_cost():

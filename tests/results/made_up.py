@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from lightning_freq.results.result import Result
+from lightning_freq.report.result import Result
 from lightning_freq.store.records import SCHEMA, RecordInfo, Records
 
 
@@ -27,6 +27,9 @@ def first(count, of=200):
 
 
 def run(*parts, name="model", **info):
-    table = pa.Table.from_pandas(pd.concat(parts), SCHEMA, preserve_index=False)
+    frame = pd.concat(parts)
+    table = pa.Table.from_pandas(frame, SCHEMA, preserve_index=False)
+    for column in frame.columns.drop(SCHEMA.names):
+        table = table.append_column(column, pa.array(frame[column], from_pandas=True))
     info = {"classes": [f"class {i}" for i in range(10)]} | info
     return Result(Records(table, RecordInfo(**info)), name=name)

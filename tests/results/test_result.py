@@ -10,9 +10,8 @@ from PIL import Image
 
 from lightning_freq import InputError, load_run
 from lightning_freq.report.report import result_page
-from lightning_freq.report.tables import attack_table
-from lightning_freq.results.metrics import named_metrics
-from lightning_freq.results.result import Result
+from lightning_freq.report.result import Result
+from lightning_freq.report.sections.attacks import attack_table
 from lightning_freq.studies.summary import redraw
 from tests.results.made_up import first, rows, run
 
@@ -63,12 +62,12 @@ def test_an_open_result_does_not_change_when_its_run_goes_on():
     assert found.results["correct"][0] == 150
 
 
-def test_format_1_gives_its_released_tables_with_their_columns_first():
+def test_format_1_gives_its_released_tables():
     found = load_run(FORMAT_1)
     found.save("again")
     for name in ("results.csv", "classes.csv", "budgets.csv"):
         released, now = pd.read_csv(FORMAT_1 / name), pd.read_csv(Path("again", name))
-        tables = now.iloc[:, : released.shape[1]], released
+        tables = now[released.columns], released
         keys = ["band", "attack", "attack_band"]
         ours, theirs = (t.sort_values(keys, kind="stable", ignore_index=True) for t in tables)
         pd.testing.assert_frame_equal(ours, theirs)
@@ -127,7 +126,7 @@ def test_a_family_that_reporting_never_heard_of_gets_a_table_a_chart_and_metrics
     assert [cell[:5] for cell in figures["blur-table"].table["change"]] == ["-50.0", "-75.0"]
     assert found.charts["blur-chart"].table["top1"].tolist() == [0.5, 0.25]
     assert "attacks" not in figures
-    metrics = named_metrics(found.records, found.results)
+    metrics = found.metrics()
     assert (metrics["blur/1"], metrics["blur/2"]) == (0.5, 0.25)
 
 

@@ -7,7 +7,6 @@ from scipy import stats
 
 from lightning_freq.report.tables import to_latex, write_csv
 from lightning_freq.results.aggregate import budget_curve
-from lightning_freq.results.classes import per_class
 from lightning_freq.results.statistics import paired, proportion
 from tests.results.made_up import first, rows, run
 
@@ -61,7 +60,7 @@ def test_the_budget_curve_counts_the_images_not_yet_fooled():
 
 
 def test_class_names_stay_text_in_a_spreadsheet_and_in_latex():
-    table = per_class(run(rows([1, 0], classes=2), classes=["=1+1", "a_b & 5%"]).records)
+    table = run(rows([1, 0], classes=2), classes=["=1+1", "a_b & 5%"]).classes
     write_csv(table.assign(change=-0.5), Path("classes.csv"))
     stored = pd.read_csv("classes.csv")
     assert stored[["class", "top1", "change"]].to_numpy().tolist() == [

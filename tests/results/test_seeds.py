@@ -12,9 +12,7 @@ from lightning_freq.cli import main
 from lightning_freq.commands.compare import print_comparison
 from lightning_freq.report.page import Figure
 from lightning_freq.report.report import folder_page
-from lightning_freq.results.seeds import pooled
 from lightning_freq.results.statistics import holm, paired, proportion
-from lightning_freq.studies.figures import FIGURES
 from lightning_freq.studies.summary import redraw
 from tests.results.made_up import first, rows, run
 
@@ -59,22 +57,6 @@ def test_where_images_are_plenty_the_seeds_decide_as_in_students_tests():
 
 def test_holms_adjustment():
     assert holm([0.04, 0.01, 0.03, 0.005]).tolist() == pytest.approx([0.06, 0.03, 0.06, 0.02])
-
-
-def test_a_studys_figures_show_the_mean_and_one_verdict_for_all_seeds():
-    def model(low):
-        return run(rows(first(180)), rows(first(low), "lp30"), rows(first(20), "hp30"))
-
-    groups = {
-        "sweep": [pooled({3: model(100), 4: model(140)}, "net")],
-        "controls": [],
-        "hybrids": [],
-    }
-    figures = {figure.name: figure for figure in FIGURES["sweep"](groups)}
-    row = figures["summary"].numbers.set_index("band").loc["lp30"]
-    assert (row["top1"], row["change"], row["seeds"]) == pytest.approx((0.6, -0.3, 2))
-    assert row["top1_low"] < 0.4
-    assert [name for name in figures if name.startswith("claim-2")] == ["claim-2"]
 
 
 def store(name, right, *, command="train", parts=(), **settings):

@@ -6,9 +6,9 @@ import pandas as pd
 
 from lightning_freq.report import charts
 from lightning_freq.report.page import Figure
-from lightning_freq.report.sections.figures import stacked
+from lightning_freq.report.sections.base import Section
 from lightning_freq.report.tables import with_interval
-from lightning_freq.results.result import Result
+from lightning_freq.results.run import Run, each_seed, stacked
 from lightning_freq.results.statistics import exact_interval
 from lightning_freq.spectral import Band
 
@@ -17,7 +17,18 @@ _ANSWERS = {"own": "A's class", "other": "B's class", "neither": "neither"}
 _HYBRID_ANSWERS = {"own": "low frequencies (A)", "other": "high frequencies (B)"}
 
 
-def answer_counts(run: Result) -> pd.DataFrame:
+class Mixtures(Section):
+    families = ("hybrid", "phase")
+    order = 70
+
+    def figures(self, runs: Sequence[Run]) -> Iterator[Figure]:
+        yield from super().figures(runs)
+        # A user's own perturbation may mix two images too.
+        if mixed := [run for run in each_seed(runs) if "other_label" in run.record_columns]:
+            yield from two_image_figures(mixed)
+
+
+def answer_counts(run: Run) -> pd.DataFrame:
     """For each two-image condition, the answers that name A (`own`), B (`other`) or `neither`."""
     frame = run.select([*_KEYS, "label", "other_label", "prediction"])
     frame = frame.dropna(subset="other_label").reset_index()
@@ -26,7 +37,7 @@ def answer_counts(run: Result) -> pd.DataFrame:
     return answers.groupby(_KEYS, sort=False).sum().reset_index()
 
 
-def two_image_figures(runs: Sequence[Result]) -> Iterator[Figure]:
+def two_image_figures(runs: Sequence[Run]) -> Iterator[Figure]:
     """Of runs whose records have the column `other_label`."""
     counts = stacked(runs, answer_counts)
     if not len(counts):
@@ -35,15 +46,15 @@ def two_image_figures(runs: Sequence[Result]) -> Iterator[Figure]:
     for answer, title in _ANSWERS.items():
         shown = shown.assign(**{title: counts[answer]})
         shown[f"{title} % [95%]"] = with_interval(_shares(counts, answer), "share")
+    if len(runs) == 1:
+        shown = shown.drop(columns="run")
     yield Figure(
         "two-images",
         "Mixtures of two images",
         "Each image A is mixed with an image B of another class, and the answers are counted. A "
         "hybrid takes the named band from B and the rest from A. A phase image has A's phase and "
         "B's amplitude.",
-        shown.rename(columns={"attack": "mixture", "attack_band": "band from B"}).drop(
-            columns=["run"] * (len(runs) == 1)
-        ),
+        shown.rename(columns={"attack": "mixture", "attack_band": "band from B"}),
         numbers=counts,
     )
     hybrids = counts[counts["attack"] == "hybrid"]

@@ -1,4 +1,4 @@
-"""The table of shortcuts, the rates beside their controls, and the maps with example images."""
+"""Rates through each class's dominant-frequency map, beside their controls, and the verdict."""
 
 import base64
 import io
@@ -12,26 +12,155 @@ from PIL import Image
 
 from lightning_freq.report import charts
 from lightning_freq.report.page import Figure
+from lightning_freq.report.sections.base import Section, seed_by_seed
 from lightning_freq.results.classes import class_names
-from lightning_freq.results.keys import SHORTCUTS
-from lightning_freq.results.result import Result
-from lightning_freq.results.shortcuts import CONTROLS, SHORTCUT, shortcut_table
+from lightning_freq.results.keys import CLEAN
+from lightning_freq.results.run import Run
+from lightning_freq.results.statistics import exact_interval
 from lightning_freq.spectral import Band
 
+_FAMILY = "shortcuts"
+SHORTCUT, COLLAPSE, NONE, CANNOT_TELL = "shortcut", "collapse", "none", "cannot tell"
+CONTROLS = {"unfiltered": "unfiltered", "random": "random masks", "others": "other classes' maps"}
+HIGH_TPR = 0.5
+_COLUMNS = ["band", "attack", "attack_band", "variant", "label", "prediction"]
 _MAX_CLASSES = 12
 _TILE, _GAP = 128, 8
 _HEADINGS = ("map", "its image", "through the map", "another class", "through the map")
 
 
-def shortcut_figures(runs: Sequence[Result]) -> Iterator[Figure]:
+class Shortcuts(Section):
+    families = (_FAMILY,)
+    order = 60
+
+    def tables(self, runs: Sequence[Run]) -> Iterator[Figure]:
+        """Its table stands among its figures, since each seed finds maps of its own."""
+        return iter(())
+
+    def figures(self, runs: Sequence[Run]) -> Iterator[Figure]:
+        return seed_by_seed(shortcut_figures, runs)
+
+    def terminal(self, run: Run) -> list[pd.DataFrame]:
+        found = (shortcut_rates(one) for one in run.seeds.values())
+        return [shortcut_table(rates) for rates in found if len(rates)]
+
+    def metrics(self, run: Run) -> dict[str, float]:
+        """For each size of map, the number of shortcuts and the mean rates over the classes."""
+        metrics = {}
+        rates = shortcut_rates(run)
+        for (band, percent), table in rates.groupby(["band", "percent"]) if len(rates) else ():
+            name = f"{_FAMILY}/{percent:g}"
+            if band != run.info.band:
+                name += f"/on_{band}"
+            metrics[f"{name}/found"] = float((table["verdict"] == SHORTCUT).sum())
+            for rate in ("tpr", "fpr", "tpr_random", "fpr_random"):
+                metrics[f"{name}/{rate}"] = table[rate].mean()
+        return metrics
+
+    def files(self, run: Run) -> dict[str, pd.DataFrame]:
+        return {"shortcuts.csv": shortcut_rates(run)}
+
+
+def shortcut_rates(run: Run) -> pd.DataFrame:
+    """A row for each map of the last epoch, with fractions of the images that no search saw.
+
+    `tpr` is the share of the class's images that get its label through its map, and `fpr` that
+    of the other images. `tpr_random` and so on are the same under each of `CONTROLS`.
+    """
+    if run.of_family(_FAMILY).empty:
+        return pd.DataFrame()
+    tested = run.select(_COLUMNS, family=_FAMILY)
+    rows = []
+    requests = tested["variant"].str.replace(r":\d+$", "", regex=True)
+    for (band, request), frame in tested.groupby(["band", requests], sort=False):
+        clean = run.select(_COLUMNS, family=CLEAN, band=band)
+        maps = frame[frame["attack"] == "map"]
+        unfiltered = _Answers(clean[clean.index.isin(maps.index)])
+        random, all_maps = _Answers(frame[frame["attack"] != "map"]), _Answers(maps)
+        classes = maps["label"].nunique()
+        for variant, own in maps.groupby("variant"):
+            label, answers = int(str(variant).rpartition(":")[2]), _Answers(own)
+            row = {"band": band, "percent": float(str(request).partition(":")[0]), "label": label}
+            row |= {"class": class_names([label], run.info)[0]}
+            row |= {"map": own["attack_band"].iloc[0], "variant": variant}
+            counts = answers.counts(label)
+            row |= {"images": counts["tpr"][1], "other_images": counts["fpr"][1]}
+            for rate, (hits, images) in counts.items():
+                pooled_hits, pooled = all_maps.counts(label)[rate]
+                for name, (k, n) in {
+                    rate: (hits, images),
+                    f"{rate}_unfiltered": unfiltered.counts(label)[rate],
+                    f"{rate}_random": random.counts(label)[rate],
+                    f"{rate}_others": (pooled_hits - hits, pooled - images),
+                }.items():
+                    row |= _rate(name, k, n, images)
+            rows.append(row | {"verdict": _verdict(row, 1 / classes)})
+    return pd.DataFrame(rows).sort_values(["percent", "label"], ignore_index=True)
+
+
+class _Answers:
+    """How often each label was the truth, the answer, and both."""
+
+    def __init__(self, frame: pd.DataFrame) -> None:
+        labels, predictions = frame["label"], frame["prediction"]
+        self._total = len(frame)
+        self._tallies = [
+            column.value_counts() for column in (labels, predictions, labels[labels == predictions])
+        ]
+
+    def counts(self, label: int) -> dict[str, tuple[int, int]]:
+        own, answered, right = (int(tally.get(label, 0)) for tally in self._tallies)
+        return {"tpr": (right, own), "fpr": (answered - right, self._total - own)}
+
+
+def _rate(name: str, hits: int, trials: int, images: int) -> dict[str, float]:
+    """A control may show each image through many masks, which makes it no more images."""
+    if not trials:
+        return {name: float("nan"), f"{name}_low": 0.0, f"{name}_high": 1.0}
+    low, high = exact_interval(hits * images / trials, images)
+    return {name: hits / trials, f"{name}_low": float(low), f"{name}_high": float(high)}
+
+
+def _verdict(row: dict[str, Any], chance: float) -> str:
+    """A shortcut's map gives its class to most of its own images, and to many others too."""
+    if row["tpr_high"] < HIGH_TPR or row["fpr_high"] < chance:
+        return NONE
+    bar = max(chance, *(row[f"fpr_{control}_high"] for control in CONTROLS))
+    if row["tpr_low"] >= HIGH_TPR and row["fpr_low"] > bar:
+        return SHORTCUT
+    controls = [row[f"fpr_{control}"] for control in CONTROLS]
+    is_matched = any(control >= row["fpr"] for control in controls)
+    return COLLAPSE if row["fpr_low"] > chance and is_matched else CANNOT_TELL
+
+
+def shortcut_table(rates: pd.DataFrame) -> pd.DataFrame:
+    """The rates, formatted for reading."""
+
+    def percents(pattern: str, *columns: str) -> list[str]:
+        cells = (pattern.format(*row) for row in 100 * rates[list(columns)].to_numpy())
+        return [cell.replace("nan", "–") for cell in cells]
+
+    table = rates[["class", "verdict", "images"]].copy()
+    if rates["band"].nunique() > 1:
+        table.insert(0, "band", rates["band"])
+    table.insert(0, "map %", rates["percent"].map("{:g}".format))
+    for rate in ("tpr", "fpr"):
+        interval = percents("{:.1f} [{:.1f}, {:.1f}]", rate, f"{rate}_low", f"{rate}_high")
+        table[f"{rate.upper()} %"] = interval
+    for control, words in CONTROLS.items():
+        table[words] = percents("{:.0f} / {:.0f}", f"tpr_{control}", f"fpr_{control}")
+    return table.assign(map=rates["map"])
+
+
+def shortcut_figures(runs: Sequence[Run]) -> Iterator[Figure]:
     for place, run in enumerate(runs, 1):
-        if (rates := run.shortcuts).empty:
+        if (rates := shortcut_rates(run)).empty:
             continue
         suffix, of_run = (f"-{place}", f": {run.name}") if len(runs) > 1 else ("", "")
         yield _summary(rates, f"summary-shortcuts{suffix}", f"Shortcuts{of_run}")
         for key, table in rates.groupby(["band", "percent"], sort=False):
             band, percent = key
-            on_band = [str(band)] * (rates["band"].nunique() > 1)
+            on_band = [str(band)] if rates["band"].nunique() > 1 else []
             name = "-".join([f"{percent:g}{suffix}", *on_band])
             title = " on ".join([f"maps of {percent:g}% of the bins", *on_band]) + of_run
             shown = _most_telling(table)
@@ -83,10 +212,10 @@ def _rates(shown: pd.DataFrame, name: str, title: str) -> Figure:
     )
 
 
-def _gallery(run: Result, shown: pd.DataFrame, name: str, title: str) -> Figure:
+def _gallery(run: Run, shown: pd.DataFrame, name: str, title: str) -> Figure:
     columns = ["variant", "label", "prediction", "example"]
     wanted = {"band": shown["band"].iloc[0], "variant": shown["variant"].tolist()}
-    examples = run.select(columns, family=SHORTCUTS, attack="map", **wanted)
+    examples = run.select(columns, family=_FAMILY, attack="map", **wanted)
     examples = examples[examples["example"].notna()]
     tiles: list[dict[str, Any]] = []
     for row in shown.to_dict("records"):

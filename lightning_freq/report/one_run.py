@@ -1,25 +1,26 @@
 """Figures that only the report of a single run has."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import pandas as pd
 
 from lightning_freq.report import charts
 from lightning_freq.report.page import Figure
+from lightning_freq.report.sections import listed_families
 from lightning_freq.results.aggregate import TOP1
 from lightning_freq.results.classes import COLLAPSED, daggers
-from lightning_freq.results.keys import CLEAN, SINUSOID, describe, sorted_bands
-from lightning_freq.results.result import Result
+from lightning_freq.results.keys import CLEAN, describe, sorted_bands
+from lightning_freq.results.run import Run
 from lightning_freq.store.run_folder import RunFolder
 
 _MAX_CLASS_COLUMNS = 40
 
 
-def epoch_curves(run: Result) -> Iterator[Figure]:
-    if len(run.source.epochs) < 2:
+def epoch_curves(run: Run) -> Iterator[Figure]:
+    if run.results["epoch"].max() == 0 or run.epochs["epoch"].nunique() < 2:
         return
     table = run.epochs.assign(epoch=run.epochs["epoch"] + 1)
-    own = table[(table["band"] == run.info.band) & (table["family"] != SINUSOID)]
+    own = table[(table["band"] == run.info.band) & table["family"].isin(listed_families(run))]
     names = describe(own, "attack", "attack_band", "eps")
     own = own.assign(input=names)[["epoch", "input", *TOP1]]
     own = own.sort_values("input", key=lambda name: name != "clean", kind="stable")
@@ -60,8 +61,8 @@ def training_loss(folder: RunFolder) -> Iterator[Figure]:
         )
 
 
-def class_table(run: Result, classes: pd.DataFrame) -> Figure:
-    table = classes[classes["family"] == CLEAN]
+def class_table(run: Run) -> Figure:
+    table = run.per_class(CLEAN)
     counts = table[["correct", "images", "precision"]].to_numpy(dtype=float)
     cells = [
         f"{100 * k / n:.0f} ({k:.0f}/{n:.0f}) · {100 * precision:.0f}".replace("nan", "–") + dagger
@@ -79,3 +80,14 @@ def class_table(run: Result, classes: pd.DataFrame) -> Figure:
         grid.reindex(columns=bands).fillna("").reset_index().rename(columns={"label": "output"}),
         numbers=table,
     )
+
+
+def examples(runs: Sequence[Run]) -> Iterator[Figure]:
+    for run in runs:
+        if (picture := run.picture) is not None:
+            caption = (
+                f"What {run.name} is shown through a band, and what an attack adds to the image, "
+                "each with its spectrum below it."
+            )
+            yield Figure("examples", "Examples", caption, picture=picture)
+            return
