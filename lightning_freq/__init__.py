@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from lightning_freq.errors import InputError, ResultWarning
     from lightning_freq.evaluation.perturbations import Perturbation, Perturbed
     from lightning_freq.models.load import load_classifier
-    from lightning_freq.results.result import Result, load_run
+    from lightning_freq.report.result import Result, load_run
     from lightning_freq.spectral import Band, BandFilter
     from lightning_freq.training.callback import BandEvaluation
     from lightning_freq.training.module import BandModule
@@ -36,13 +36,13 @@ _MODULES = {
     "InputError": "errors",
     "Perturbation": "evaluation.perturbations",
     "Perturbed": "evaluation.perturbations",
-    "Result": "results.result",
+    "Result": "report.result",
     "ResultWarning": "errors",
     "analyze": "commands.analyze",
     "evaluate": "commands.evaluate",
     "load_classifier": "models.load",
     "load_config": "config",
-    "load_run": "results.result",
+    "load_run": "report.result",
     "train": "commands.train",
 }
 __all__ = [

@@ -38,7 +38,7 @@ from lightning_freq.evaluation.measure import fit, measure, measuring
 from lightning_freq.models.classifier import Classifier, device_of
 from lightning_freq.models.config import ModelConfig
 from lightning_freq.models.normalisation import per_channel
-from lightning_freq.results.result import Result
+from lightning_freq.report.result import Result
 from lightning_freq.spectral import Band, Fill
 from lightning_freq.store.records import RecordInfo
 

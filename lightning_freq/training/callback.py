@@ -19,9 +19,7 @@ from lightning_freq.evaluation.measure import measure, measuring, rehearse
 from lightning_freq.models.config import ModelConfig
 from lightning_freq.models.normalisation import per_channel
 from lightning_freq.report import pictures
-from lightning_freq.report.tables import write_results
-from lightning_freq.results.aggregate import summarise
-from lightning_freq.results.metrics import named_metrics
+from lightning_freq.report.result import Result
 from lightning_freq.spectral import Band, Fill
 from lightning_freq.store.records import RecordInfo, Records
 from lightning_freq.store.run_folder import RunFolder
@@ -190,10 +188,10 @@ class BandEvaluation(Callback):
                 epoch=trainer.current_epoch,
             )
         self._measured_epoch = trainer.current_epoch
-        self.results = summarise(self.records)
-        self.metrics = named_metrics(self.records, self.results)
+        result = Result(self.records)
+        self.results, self.metrics = result.results, result.metrics()
         if (folder := self.folder) is not None:
-            ranks.on_first(lambda: self._store(folder, trainer.current_epoch))
+            ranks.on_first(lambda: self._store(result, folder, trainer.current_epoch))
         self._log.log(trainer, module, hook, self.metrics)
 
     @contextmanager
@@ -213,8 +211,8 @@ class BandEvaluation(Callback):
             band, images.size, self._settings, self._attack, self._seed, images.highest_radius
         )
 
-    def _store(self, folder: RunFolder, epoch: int) -> None:
+    def _store(self, result: Result, folder: RunFolder, epoch: int) -> None:
         self.records.append_to(folder.records, epoch)
-        write_results(folder, self.records, self.results)
+        result.write_tables(folder)
         if self.picture is not None:
             pictures.save(self.picture, folder.examples)
