@@ -17,6 +17,7 @@ MIN_IMAGES_RIGHT, MIN_OCTAVES, MIN_LEVELS = 20, 4, 2
 MIN_EXPLAINED = 0.75
 """The share of the sensitivities' variance that the Gaussian must account for."""
 MAX_CENTRE_SPREAD, MAX_WIDTH_RATIO = 2.0, 2.0
+TOO_WIDE = "wider than can be measured"
 _RESAMPLES, _RESAMPLES_AT_ONCE = 1000, 50
 _WIDTH_PER_SIGMA = 2.355
 _BEYOND_ENDS, _WIDEST = 2.0, 24.0
@@ -40,11 +41,11 @@ class Trials:
 
 
 class Channel(NamedTuple):
-    """`centre` and `width` are None where the trials do not fix them, and `doubt` says why."""
+    """`centre` and `width` are None where the trials do not fix them, and `reason` says why."""
 
     centre: Estimate | None
     width: Estimate | None
-    doubt: str = ""
+    reason: str = ""
     sensitivity: Array | None = None
     """Each octave's value, low end and high end: 3 × octaves."""
     height: float = math.nan
@@ -56,18 +57,18 @@ def gaussian(octaves: Any, centre: Any, width: Any) -> Array:
 
 
 def fit_channel(trials: Trials) -> Channel:
-    if doubt := _too_little(trials):
-        return Channel(None, None, doubt)
+    if reason := _too_little(trials):
+        return Channel(None, None, reason)
     # Row 0 is the images as they are, and the others are resamples of them.
     noise_free, noisy = _resampled_accuracy(trials)
     found = sensitivities(noise_free, noisy, trials.levels, trials.chance)
     centres, widths, heights = _best_gaussians(found, trials.octaves, trials.resolution)
     centre, width = (Estimate(*map(float, _with_interval(x))) for x in (centres, widths))
     channel = Channel(centre, width, "", _with_interval(found), float(heights[0]))
-    if doubt := _shape_doubt(trials, found, centre, width, channel.height):
-        return channel._replace(centre=None, width=None, doubt=doubt)
-    if doubt := _width_doubt(trials, found[0], width):
-        return channel._replace(width=None, doubt=doubt)
+    if reason := _why_no_channel(trials, found, centre, width, channel.height):
+        return channel._replace(centre=None, width=None, reason=reason)
+    if reason := _why_no_width(trials, found[0], centre, width):
+        return channel._replace(width=None, reason=reason)
     return channel
 
 
@@ -134,7 +135,7 @@ def _too_little(trials: Trials) -> str:
     return ""
 
 
-def _shape_doubt(
+def _why_no_channel(
     trials: Trials, found: Array, centre: Estimate, width: Estimate, height: float
 ) -> str:
     """Why there may be no single channel at all."""
@@ -155,7 +156,11 @@ def _shape_doubt(
     return ""
 
 
-def _width_doubt(trials: Trials, found: Array, width: Estimate) -> str:
+def _why_no_width(trials: Trials, found: Array, centre: Estimate, width: Estimate) -> str:
+    # A half-maximum outside the bands is the Gaussian's extrapolation, and no measurement.
+    room = min(centre.value - trials.octaves[0], trials.octaves[-1] - centre.value)
+    if width.value / 2 > room + trials.resolution / 2:
+        return TOO_WIDE
     # A peak that is cut off widens the fit, which is harmless only if that is still the narrowest.
     is_cut_off = found.max() > math.log2(2 * trials.levels[-1] / trials.levels[0])
     if is_cut_off and width.high > trials.resolution:

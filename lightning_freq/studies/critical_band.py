@@ -11,10 +11,10 @@ from lightning_freq.errors import InputError
 from lightning_freq.report import charts
 from lightning_freq.report.page import Figure
 from lightning_freq.results.aggregate import accuracy_by
-from lightning_freq.results.result import Result
+from lightning_freq.results.run import Run
 from lightning_freq.results.statistics import Estimate
 from lightning_freq.spectral import Band
-from lightning_freq.studies.channel import Channel, Trials, fit_channel, gaussian
+from lightning_freq.studies.channel import TOO_WIDE, Channel, Trials, fit_channel, gaussian
 
 HUMAN_CENTRE, HUMAN_WIDTH = 40.0, 1.0
 """In cycles per image and in octaves (Subramanian, Sizikova, Majaj and Pelli, NeurIPS 2023)."""
@@ -23,7 +23,7 @@ _PEOPLE = "people (published)"
 _UNKNOWN = Estimate(math.nan, math.nan, math.nan)
 
 
-def draw(runs: Sequence[Result]) -> Iterator[Figure]:
+def draw(runs: Sequence[Run]) -> Iterator[Figure]:
     stimuli = _stimuli(runs)
     if not stimuli:
         return
@@ -43,11 +43,11 @@ def draw(runs: Sequence[Result]) -> Iterator[Figure]:
     )
 
 
-def _stimuli(runs: Sequence[Result]) -> dict[str, tuple[Result, pd.DataFrame]]:
+def _stimuli(runs: Sequence[Run]) -> dict[str, tuple[Run, pd.DataFrame]]:
     """The masking records of each run at each contrast, through the model's own band."""
     found = {}
     columns = ["attack_band", "deviation", "contrast", "label", "prediction"]
-    for run in (run for run in runs if "contrast" in run.source.columns):
+    for run in (run for run in runs if "contrast" in run.record_columns):
         records = run.select(columns, family="masking", band=run.info.band).reset_index()
         for contrast, part in records.groupby("contrast"):
             is_alone = len(part) == len(records)
@@ -55,7 +55,7 @@ def _stimuli(runs: Sequence[Result]) -> dict[str, tuple[Result, pd.DataFrame]]:
     return found
 
 
-def _trials(run: Result, records: pd.DataFrame) -> Trials:
+def _trials(run: Run, records: pd.DataFrame) -> Trials:
     noisy = records[records["deviation"] > 0]
     noise_free = records[records["deviation"] == 0].groupby("image")["correct"].first()
     right = noisy.pivot(index="image", columns=["attack_band", "deviation"], values="correct")
@@ -91,12 +91,14 @@ def _summary(trials: dict[str, Trials], channels: dict[str, Channel]) -> Figure:
     rows, numbers = [], []
     for name, channel in channels.items():
         right, centre, width = trials[name].noise_free, channel.centre, channel.width
-        note = channel.doubt
+        note, width_cell = channel.reason, _cell(width)
+        if channel.reason == TOO_WIDE:
+            note, width_cell = "a half-maximum lies outside the bands", TOO_WIDE
         if width is not None and width.value == trials[name].resolution:
             note = "as narrow as these bands can show, or narrower"
         radius = None if centre is None else Estimate(*np.exp2(centre))
         accuracy = f"{100 * right.mean():.1f}"
-        rows.append((name, str(len(right)), accuracy, _cell(radius), _cell(width), note))
+        rows.append((name, str(len(right)), accuracy, _cell(radius), width_cell, note))
         fit = (radius or _UNKNOWN).columns("centre") | (width or _UNKNOWN).columns("width")
         numbers.append({"run": name, "images": len(right), "top1": right.mean(), **fit})
     rows.append((_PEOPLE, "", "", f"{HUMAN_CENTRE:.0f}", f"{HUMAN_WIDTH:.1f}", "another task"))
@@ -111,11 +113,16 @@ def _summary(trials: dict[str, Trials], channels: dict[str, Channel]) -> Figure:
         pd.DataFrame(rows, columns=columns),
         numbers=pd.DataFrame(numbers),
         finding=" ".join(
-            f"Noise masks {name} most at {centre} cycles per image, over {width} octaves."
+            _finding(name, centre, width)
             for name, _, _, centre, width, _ in rows[:-1]
             if CANNOT_TELL not in (centre, width)
         ),
     )
+
+
+def _finding(name: str, centre: str, width: str) -> str:
+    extent = f"in a channel that is {TOO_WIDE}" if width == TOO_WIDE else f"over {width} octaves"
+    return f"Noise masks {name} most at {centre} cycles per image, {extent}."
 
 
 def _cell(estimate: Estimate | None) -> str:

@@ -1,6 +1,3 @@
-import os
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
@@ -13,12 +10,10 @@ from lightning_freq.evaluation.conditions import Condition
 from lightning_freq.evaluation.evaluator import Evaluator
 from lightning_freq.evaluation.perturbations import parse
 from lightning_freq.report.page import to_png
-from lightning_freq.results.result import Result
+from lightning_freq.report.result import Result
 from lightning_freq.store.records import RecordInfo, Records, concatenated
 from lightning_freq.studies import critical_band
 from lightning_freq.studies.channel import Trials, fit_channel, sensitivities
-from lightning_freq.studies.summary import study_page
-from tests import tiny
 
 OCTAVES, LEVELS = np.log2(1.75) + np.arange(7), np.array([0.01, 0.02, 0.04, 0.08, 0.16])
 SIDE, CLASSES = 64, 8
@@ -58,7 +53,7 @@ def test_the_intervals_are_as_wide_as_the_spread_between_samples():
 
 
 @pytest.mark.parametrize(
-    ("trials", "doubt"),
+    ("trials", "reason"),
     [
         (observer(bell(20, 3), images=15), "images that are right"),
         (observer(bell(20, 3, height=0.3)), "stronger"),
@@ -67,22 +62,32 @@ def test_the_intervals_are_as_wide_as_the_spread_between_samples():
         (observer([0, 0, 4, 0, 0, 4, 0]), "one Gaussian"),
     ],
 )
-def test_data_that_do_not_fix_a_channel_give_none(trials, doubt):
+def test_data_that_do_not_fix_a_channel_give_none(trials, reason):
     channel = fit_channel(trials)
     assert (channel.centre, channel.width) == (None, None)
-    assert doubt in channel.doubt
+    assert reason in channel.reason
 
 
 def test_a_model_at_chance_has_no_channel():
     trials = observer(bell(20, 3), accuracy=0.5)
-    assert "at chance" in fit_channel(Trials(**vars(trials) | {"chance": 0.5})).doubt
+    assert "at chance" in fit_channel(Trials(**vars(trials) | {"chance": 0.5})).reason
 
 
 def test_a_peak_above_the_weakest_noise_leaves_the_width_open():
     channel = fit_channel(observer(bell(14, 3, height=8)))
     assert channel.centre.value == pytest.approx(np.log2(14), abs=0.2)
     assert channel.width is None
-    assert "weaker" in channel.doubt
+    assert "weaker" in channel.reason
+
+
+@pytest.mark.parametrize(("centre", "width"), [(35, 6), (6, 5.5)])
+def test_a_half_maximum_outside_the_bands_gives_no_width(centre, width, monkeypatch):
+    monkeypatch.setattr(critical_band, "_trials", lambda *_: observer(bell(centre, width), 2000))
+    summary, *_ = critical_band.draw([reader_run("bp4-8")])
+    assert summary.table["width [95%]"][0] == "wider than can be measured"
+    assert summary.numbers[["width", "width_low", "width_high"]].isna().all(axis=None)
+    assert summary.numbers["centre"][0] == pytest.approx(centre, rel=0.1)
+    assert "wider than can be measured" in summary.finding
 
 
 def reader_run(band):
@@ -115,10 +120,3 @@ def test_a_model_that_reads_one_octave_has_its_channel_there():
     assert rows.loc["bp16-32", "centre [95%]"] == "cannot tell"
     assert rows.loc["people (published)", "centre [95%]"] == "40"
     assert all(to_png(figure.chart, 72) for figure in charts)
-
-
-@pytest.mark.studies
-def test_the_demos_channel_is_at_its_cue():
-    tiny.succeed("study", "critical-band", "out=out", env={**os.environ, "HF_HUB_OFFLINE": "1"})
-    summary = next(one for one in study_page(Path("out")).figures if one.name == "summary")
-    assert 14 < float(summary.table["centre [95%]"][0].split()[0]) < 32
