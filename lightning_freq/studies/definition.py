@@ -200,6 +200,9 @@ class _Planner:
             if used := PLACEHOLDER.search(str(own.get(key, ""))):
                 source = group.get("each") if used[1] == "item" else used[1]
                 raise InputError(f"{key}={value}: the study sets that. Give study.{source}.")
+        if command == "eval" and not self._asks_for_an_attack(name, own):
+            # In `eval` any attack setting asks for an attack, even one meant for other groups.
+            before = [Setting("attack.method", "none"), *before]
         settings = [
             *before,
             Setting("wandb.group", self.folder.name),
@@ -210,6 +213,10 @@ class _Planner:
         # The run gets these on its command line, where every name counts as the user's.
         check_named_by_user(build(settings).model.name)
         return PlannedRun(run_name, name, item, seed, command, pinned(settings), model)
+
+    def _asks_for_an_attack(self, group: str, own: Mapping[str, Any]) -> bool:
+        given = any(setting.key.startswith(f"{group}:attack.") for setting in self.arguments)
+        return given or any(key.startswith("attack.") for key in own)
 
     def _filled(self, own: Mapping[str, Any], lists: Lists, where: str) -> Iterator[Setting]:
         for key, value in own.items():

@@ -38,7 +38,7 @@ def study_lists(
     if following := [name for name in follow_size if name not in users]:
         size = side(lists)
         for name in following:
-            lists[name] = list(map(str, suited_bands(lists[name], (size, size))))
+            lists[name] = _suited(lists[name], size)
     if empty := next((name for name, items in lists.items() if not items), None):
         raise InputError(f"study.{empty} is empty: expected at least one value.")
     if "bands" in lists:
@@ -46,6 +46,14 @@ def study_lists(
         lists["bands"] = [str(band) for band in bands]
         lists["complements"] = [str(~band) for band in bands if band != FULL]
     return lists
+
+
+def _suited(items: list[str], side: int) -> list[str]:
+    """Bands or bare radii that were written for 224×224, for images of this side."""
+    if not all(item.isdigit() for item in items):
+        return list(map(str, suited_bands(items, (side, side))))
+    bands = suited_bands([f"lp{radius}" for radius in items], (side, side))
+    return [str(band).removeprefix("lp") for band in bands]
 
 
 def filled(text: str, lists: Lists, where: str) -> str:

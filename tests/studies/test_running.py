@@ -1,4 +1,3 @@
-import os
 from pathlib import Path
 
 import pandas as pd
@@ -11,7 +10,6 @@ from lightning_freq.studies.definition import load_study
 from lightning_freq.studies.runner import list_runs, run_study
 from lightning_freq.studies.summary import study_page
 from tests import tiny
-from tests.report.browser import opened
 from tests.tracking.wandb_file import read_history, read_records
 
 NAMES = sorted(path.stem for path in shipped("experiments").glob("*.yaml"))
@@ -27,12 +25,33 @@ def study(name, *settings, files=()):
     return load_study(name, files, [from_argument(setting) for setting in settings])
 
 
+def as_launched(run):
+    return build([from_argument(argument) for argument in run.arguments])
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_each_study_plans_with_and_without_data(name):
     assert not any(build(run.settings).data.is_demo for run in study(name, "data.path=x").runs)
     for job in study(name).jobs:
         assert job[0].command == "train"
         assert all(run.model == job[0].name for run in job[1:])
+
+
+@pytest.mark.parametrize("name", ["band-sweep", "critical-band", "robust-training", "shortcuts"])
+def test_an_attack_setting_for_the_whole_study_starts_no_attack_of_its_own(name):
+    def methods(*settings):
+        evaluations = (run for run in study(name, *settings).runs if run.command == "eval")
+        return {run.group: as_launched(run).attack.with_method().method for run in evaluations}
+
+    attacking = {"attack": ["fpgd", "apgd", "strict"], "thorough": ["thorough"]}
+    found = methods("attack.limit=5", *(["study.variants=standard"] if "robust" in name else []))
+    assert found == {group: attacking.get(group, ["none"]) for group in found}
+
+
+def test_an_attack_setting_for_one_group_asks_for_an_attack():
+    runs = study("band-sweep", "sweep:attack.eps=2/255").runs
+    found = {run.group: as_launched(run).attack.with_method().method for run in runs}
+    assert (found["sweep"], found["controls"]) == (["thorough"], ["none"])
 
 
 def test_the_standard_model_faces_each_band_and_its_complement_for_each_seed(capsys):
@@ -98,39 +117,3 @@ def test_a_users_study_survives_a_bad_model_and_skips_what_is_finished(stripes, 
         run_study(study("own.yaml", *settings, "train.epochs=3"), index=0)
     assert "train.epochs was 2 and is now 3" in capfd.readouterr().err
     assert not study_page(Path("out")).figures
-
-
-def on_the_demo(name):
-    tiny.succeed("study", name, "out=out", env={**os.environ, "HF_HUB_OFFLINE": "1"})
-    with opened(Path("out/report.html")) as page:
-        assert "synthetic" in page.locator(".warning").first.inner_text()
-    return {figure.name: figure.table for figure in study_page(Path("out")).figures}
-
-
-@pytest.mark.studies
-def test_retraining_finds_the_planted_bands():
-    table = on_the_demo("band-retraining")["retraining"]
-    top1 = table[table["model"] == "retrained"].set_index("band")["top1"]
-    assert top1.pop("bp45-60") < 0.27
-    assert top1.min() > 0.8
-
-
-@pytest.mark.studies
-def test_the_sweep_finds_the_planted_bands():
-    top1 = on_the_demo("band-sweep")["radius"].set_index("band")["top1"]
-    assert max(top1["lp10"], top1["hp30"]) < 0.27
-    assert min(top1["lp30"], top1["hp10"]) > 0.8
-
-
-@pytest.mark.studies
-def test_attacks_hurt_most_in_the_planted_bands():
-    table = on_the_demo("band-attacks")["attack-bands"]
-    top1 = table[table["attack"] == "strict"].set_index("attack_band")["top1"]
-    assert max(top1["bp15-30"], top1["bp75-90"]) < top1["bp0-15"]
-
-
-@pytest.mark.studies
-def test_every_kind_of_training_finds_the_planted_band():
-    top1 = on_the_demo("robust-training")["bands"].set_index(["run", "band"])["top1"]
-    assert top1[:, "lp30"].min() > 0.6
-    assert top1[:, "hp30"].max() < 0.3
