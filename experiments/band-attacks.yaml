@@ -35,7 +35,8 @@ runs:
       model.name: "{item}"
       eval.bands: "full,{low}"
       eval.gradient_limit: 0
-      attack: {method: strict, bands: full, placement: adaptive, limit: 1000}
+      attack.method: thorough
+      attack: {bands: full, placement: adaptive, limit: 1000}
       attack.eps: [0.1/255, 0.3/255, 1/255, 3/255]
   energy:
     each: models
@@ -43,7 +44,8 @@ runs:
       model.name: "{item}"
       eval.bands: "full,{low}"
       eval.gradient_limit: 0
-      attack: {method: strict, bands: full, placement: adaptive, limit: 1000, norm: l2}
+      attack.method: thorough
+      attack: {bands: full, placement: adaptive, limit: 1000, norm: l2}
       attack.eps: [0.06, 0.2, 0.6, 2]
   rings:
     each: models
@@ -55,7 +57,8 @@ runs:
       attack.eps: [0.1/255, 0.3/255, 1/255, 3/255]
 figures: [attacks]
 
-# A shallow network, since a briefly trained MobileNetV1 falls to 0.25/255 in every band.
+# A shallow network, since a briefly trained MobileNetV1 falls to 0.25/255 in every band. The
+# images are just large enough for the cue at radius 82, and the controls take a cheap attack.
 demo:
   study:
     models: [test_resnet]
@@ -65,19 +68,25 @@ demo:
   runs:
     train:
       each: models
-      train: {model.name: "{item}", attack.method: none, eval.bands: full, train.epochs: 2}
+      train:
+        model.name: "{item}"
+        data.size: 176
+        train.epochs: 2
+        train.limit: 768
+        attack.method: none
+        eval.bands: full
     attack:
       model: train
-      eval: {attack.eps: 8/255, attack.limit: 30}
+      eval: {attack.eps: 8/255, eval.limit: 30}
     views:
       model: train
-      eval: {attack.eps: 8/255, attack.limit: 30}
+      eval: {attack.eps: 8/255, attack.steps: 5, eval.limit: 30}
     adaptive:
       model: train
-      eval: {attack.eps: [2/255, 6/255], attack: {limit: 30, steps: 5}}
+      eval: {attack.method: strict, attack.eps: [2/255, 6/255], attack.steps: 3, eval.limit: 30}
     energy:
       model: train
-      eval: {attack.eps: [3, 9], attack: {limit: 30, steps: 5}}
+      eval: {attack.method: strict, attack.eps: [2, 7], attack.steps: 3, eval.limit: 30}
     rings:
       model: train
-      eval: {attack.eps: [2/255, 6/255], attack: {limit: 30, steps: 5}}
+      eval: {attack.eps: [2/255, 6/255], attack.steps: 3, eval.limit: 30}

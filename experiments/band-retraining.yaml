@@ -3,7 +3,8 @@ about: >-
   How much of the class does each band hold, and does a model that knows one band resist attacks
   inside and outside it? The paper's Table 1 and Figures 1 and 4.
 study:
-  bands: [full, lp10, lp30, lp65, hp10, hp30, hp65, "bp0:120:15"]
+  # The paper's bands, and three rings of equally many bins that leave out the spectrum's corners.
+  bands: [full, lp10, lp30, lp65, hp10, hp30, hp65, "bp0:120:15", "ring1:3of3_disc"]
 follow_size: [bands]
 runs:
   train:
@@ -27,17 +28,27 @@ runs:
     model: train
     eval:
       eval.gradient_limit: 0
-      attack.method: strict
+      attack.method: thorough
       attack.bands: in
       attack.eps: [0.1/255, 0.3/255, 1/255, 3/255]
       attack.limit: 1000
     for:
       full:
         attack.bands: "{bands}"
+  # An attacker who changes the whole image, before the model's filter.
+  adaptive:
+    model: train
+    eval:
+      eval.gradient_limit: 0
+      attack.method: thorough
+      attack.bands: full
+      attack.placement: adaptive
+      attack.eps: [0.1/255, 0.3/255, 1/255, 3/255]
+      attack.limit: 1000
 figures: [retraining]
 
 # A shallow network, since a briefly trained MobileNetV1 falls to 0.25/255 in every band. The
-# images are just large enough for the cue at radius 82.
+# images are just large enough for the cue at radius 82, and the controls take a cheap attack.
 demo:
   study:
     bands: [full, lp65, bp15-30, bp45-60, bp75-90]
@@ -50,9 +61,13 @@ demo:
         train.limit: 768
         attack.method: none
         eval.bands: "{item}"
+        eval.limit: 60
+        eval.gradient_limit: 0
     matrix:
-      eval: {eval.gradient_limit: 0}
+      eval: {eval.limit: 120, eval.gradient_limit: 0}
     attack:
-      eval: {attack.eps: 4/255, attack.steps: 5, attack.limit: 30, eval.gradient_limit: 0}
+      eval: {attack.eps: 4/255, attack.steps: 3, eval.limit: 18, eval.gradient_limit: 0}
     budgets:
-      eval: {attack.eps: [1/255, 3/255], attack.steps: 3, eval.limit: 30}
+      eval: {attack.method: strict, attack.eps: [1/255, 4/255], attack.steps: 3, eval.limit: 18}
+    adaptive:
+      eval: {attack.method: strict, attack.eps: [1/255, 4/255], attack.steps: 3, eval.limit: 18}

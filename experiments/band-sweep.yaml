@@ -13,10 +13,9 @@ study:
   bands: [full, "lp10:110:10", "hp10:110:10"]
   # The low frequencies of claim 2.
   low: lp30
-  # The cut-offs of claim 3's hybrids. They fit 28 pixels, and the verdict takes those at which
-  # both halves show the class: the smaller ones on small images, and the larger ones at 224.
-  radii: [3, 4, 6, 8, 11, 13, 16, 19]
-follow_size: [bands, low]
+  # The cut-offs of claim 3's hybrids, on both sides of the paper's 30.
+  radii: [8, 12, 16, 22, 30, 42, 56, 77]
+follow_size: [bands, low, radii]
 runs:
   sweep:
     each: models
@@ -39,7 +38,7 @@ runs:
       eval.gradient_limit: 0
 figures: [sweep]
 
-# These bands bracket the stronger cue, at radius 22, which a standard model decides from.
+# These bands bracket the cue at radius 22, the only one that images of this size hold.
 demo:
   study:
     models: [test_resnet]
@@ -48,7 +47,12 @@ demo:
   runs:
     train:
       each: models
-      train: {model.name: "{item}", attack.method: none, eval.bands: full, train.epochs: 2}
+      train:
+        model.name: "{item}"
+        data.size: 80
+        train.epochs: 2
+        attack.method: none
+        eval.bands: full
     sweep:
       model: train
     controls:

@@ -78,8 +78,8 @@ demo:
         attack.method: none
         eval.bands: full
     clean:
-      eval: {eval.heatmap_stride: 5, eval.heatmap_norm: 4, eval.heatmap_limit: 30}
+      eval: {eval.heatmap_stride: 10, eval.heatmap_norm: 4, eval.heatmap_limit: 18}
     attack:
-      eval: {attack.steps: 5, attack.limit: 120}
+      eval: {attack.steps: 3, attack.limit: 30}
     thorough:
       eval: {attack.limit: 6}

@@ -1,41 +1,45 @@
-"""The paper's Figures 1, 2, 8 and 9: attacks on each band of a standard model."""
+"""Claim 4 and the paper's Figures 1, 2, 8 and 9: attacks on each band of a standard model."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import pandas as pd
 
-from lightning_freq.paper import figures
-from lightning_freq.paper.verdicts import fragility
-from lightning_freq.paper.verdicts.outcomes import papers_low_band
-from lightning_freq.report import charts
-from lightning_freq.report.page import Figure
-from lightning_freq.report.sections.figures import (
-    STAR_NOTE,
-    TOP1,
-    attack_matrices,
-    budget_curves,
-    examples,
-    stacked,
+from lightning_freq.paper.claims import CONTROLLED, PAPERS, Row, claim
+from lightning_freq.paper.equal_accuracy import AT_EQUAL_ACCURACY, Side, compared
+from lightning_freq.paper.outcomes import (
+    bins,
+    mean,
+    named,
+    names,
+    only_guesses,
+    papers_low_band,
+    right_through,
+    right_under,
 )
-from lightning_freq.report.tables import attack_table, cell_grid, with_interval
-from lightning_freq.results.aggregate import accuracy_by, paired_columns
-from lightning_freq.results.keys import WORST_CASE, budget_name, describe, sorted_bands
-from lightning_freq.results.result import Result
-from lightning_freq.results.seeds import seed_by_seed
+from lightning_freq.report import charts
+from lightning_freq.report.one_run import examples
+from lightning_freq.report.page import Figure
+from lightning_freq.report.sections.attacks import (
+    STAR_NOTE,
+    attack_matrices,
+    attack_table,
+    budget_curves,
+)
+from lightning_freq.report.sections.base import seed_by_seed
+from lightning_freq.report.tables import accuracy_grid
+from lightning_freq.results.aggregate import TOP1, accuracy_by
+from lightning_freq.results.keys import WORST_CASE, budget_name, describe, keys_of, sorted_bands
+from lightning_freq.results.run import Pair, Run, paired_table, stacked
 from lightning_freq.spectral import Band
+from lightning_freq.spectral.masks import EqualRing, RandomMask
 
 
-def draw(
-    attacked: Sequence[Result],
-    views: Sequence[Result],
-    adaptive: Sequence[Result] = (),
-    energy: Sequence[Result] = (),
-    rings: Sequence[Result] = (),
-) -> Iterator[Figure]:
-    yield from fragility.low_frequencies_are_more_robust(views, adaptive, energy)
-    yield from figures.transferred_attack(views)
-    yield from fragility.the_lowest_ring_harms_most(attacked, rings, adaptive)
-    yield from figures.rings_of_one_width(attacked, views)
+def draw(groups: Mapping[str, Sequence[Run]]) -> Iterator[Figure]:
+    attacked, views, adaptive, energy, rings = (
+        groups.get(name, ()) for name in ("attack", "views", "adaptive", "energy", "rings")
+    )
+    yield from _claim_4(views, adaptive, energy)
+    yield from _claim_on_rings(attacked, views, rings, adaptive)
     if attacked:
         yield from _by_band(attacked)
         yield from _against_the_lowest_band(attacked)
@@ -46,7 +50,139 @@ def draw(
         yield from attack_matrices(views)
 
 
-def _by_band(runs: Sequence[Result]) -> Iterator[Figure]:
+def _claim_4(
+    views: Sequence[Run], adaptive: Sequence[Run], energy: Sequence[Run]
+) -> Iterator[Figure]:
+    rows = list(map(_transferred_attack, views))
+    for name in names(views, adaptive, energy):
+        rows += _adaptive_attack(name, named(adaptive, name), "adaptive", "the same L∞")
+        rows += _adaptive_attack(name, named(energy, name), "energy", "the same energy")
+    return claim(
+        "4",
+        "Claim 4. Low-frequency features are more robust",
+        "The paper attacks the unfiltered model and filters afterwards, here on images that are "
+        "right both ways. The filter discards most of the attack, so that measures transfer. In "
+        "the controls the attacker knows the filter. The paper does not say that a filter is a "
+        f"defence, so a small controlled difference does not go against it. {AT_EQUAL_ACCURACY}",
+        rows,
+        [*views, *adaptive, *energy],
+    )
+
+
+def _transferred_attack(run: Run) -> Row:
+    low = papers_low_band(run)
+    chosen = _classified_by(run, low)
+    attack = {"attack_band": "full", "placement": "filter_last"}
+    full, filtered = (
+        run.correct(run.key(band, "fpgd", **attack)).where(chosen) for band in ("full", low)
+    )
+    row = Row(run.name, PAPERS, "filtered − unfiltered top-1, if F-PGD ignores the filter", low)
+    if full.empty or filtered.empty:
+        return row.withheld(f"Not measured. It takes F-PGD in full, seen through {low} and full.")
+    row = row.noting(f"{mean(filtered):.1%} against {mean(full):.1%}.")
+    return row.difference(full, filtered)
+
+
+def _adaptive_attack(name: str, run: Run | None, group: str, budget: str) -> Iterator[Row]:
+    statistic = "filtered − unfiltered top-1, if the attack knows the filter"
+    if run is None or not _low_bands(run):
+        yield Row(name, CONTROLLED, statistic, budget).lacking(group)
+        return
+    for low in _low_bands(run):
+        sides = (Side(run, band, "full", "adaptive") for band in ("full", low))
+        rows, _ = compared(Row(name, CONTROLLED, statistic, f"{low}, {budget}"), *sides)
+        yield from rows
+
+
+def _claim_on_rings(
+    attacked: Sequence[Run],
+    views: Sequence[Run],
+    rings: Sequence[Run],
+    adaptive: Sequence[Run],
+) -> Iterator[Figure]:
+    rows = [row for run in attacked for row in _rings_of_one_width(run, named(views, run.name))]
+    for name in names(attacked, rings):
+        rows += _rings_of_equal_bins(name, named(rings, name), named(adaptive, name))
+    return claim(
+        "rings",
+        "The paper's claim that F-PGD-L harms more in the lowest ring than elsewhere",
+        "Top-1 under F-PGD-L in one ring, minus in the lowest, on the images that are right both "
+        "unfiltered and through the low band. Above zero, the lowest ring harms more. The paper's "
+        "rings have one width, so the outer ones hold many more bins. The controls hold equally "
+        "many, and take the budget at which nearest to half of the images survive in all rings.",
+        rows,
+        [*attacked, *rings],
+    )
+
+
+def _rings_of_one_width(run: Run, views: Run | None) -> Iterator[Row]:
+    rings = [band for band in _attack_bands(run, "fpgd_l") if Band.parse(band).kind == "bp"]
+    if views is None or not rings:
+        return
+    chosen = _classified_by(views, papers_low_band(views))
+    lowest, *others = (right_under(run, "fpgd_l", ring).where(chosen) for ring in rings)
+    for ring, survivors in zip(rings[1:], others, strict=True):
+        note = f"{bins(ring, run):,} bins against {bins(rings[0], run):,}."
+        row = Row(run.name, PAPERS, "rings of one width", f"{ring} − {rings[0]}", note=note)
+        yield row.difference(lowest, survivors)
+
+
+def _rings_of_equal_bins(name: str, run: Run | None, filtered: Run | None) -> list[Row]:
+    statistic = "rings of equally many bins"
+    whole = Row(name, CONTROLLED, statistic)
+    if run is None or len(rings := _attack_bands(run, "fpgd_l")) < 2:
+        return [whole.lacking("rings")]
+    if filtered is None or not _low_bands(filtered):
+        return [whole.lacking("adaptive")]
+    if not _hold_equally_many_bins(rings):
+        return [whole.withheld("study.rings must be rings of equally many bins, as ring1:8of8.")]
+    low = _low_bands(filtered)[0]
+    if reason := only_guesses(filtered, low):
+        return [whole.withheld(reason)]
+    chosen = _classified_by(filtered, low)
+    by_budget = {
+        (key.eps, key.norm): [
+            right_under(run, "fpgd_l", ring, eps=key.eps).where(chosen) for ring in rings
+        ]
+        for key in keys_of(run.attacked)
+        if (key.attack, key.attack_band) == ("fpgd_l", rings[0])
+    }
+    survival = {budget: mean(pd.concat(each)) for budget, each in by_budget.items()}
+    budget = min(survival, key=lambda one: abs(survival[one] - 0.5))
+    if survival[budget] in (0, 1):
+        return [whole.withheld("All images fall, or all survive. Add another attack.eps.")]
+    lowest, *others = by_budget[budget]
+    return [
+        Row(name, CONTROLLED, statistic, f"{ring} − {rings[0]}")
+        .noting(f"{mean(survivors):.1%} against {mean(lowest):.1%} at {budget_name(*budget)}.")
+        .difference(lowest, survivors)
+        for ring, survivors in zip(rings[1:], others, strict=True)
+    ]
+
+
+def _hold_equally_many_bins(listed: Sequence[str]) -> bool:
+    """Whether they are equal parts of one whole, or random masks of such, from the first part."""
+    parsed = map(Band.parse, listed)
+    bands = [band.band if isinstance(band, RandomMask) else band for band in parsed]
+    rings = [band for band in bands if isinstance(band, EqualRing)]
+    wholes = {(ring.parts, ring.disc) for ring in rings}
+    return rings == bands and len(wholes) == 1 and rings[0].place == 1
+
+
+def _attack_bands(run: Run, attack: str) -> list[str]:
+    return sorted_bands(run.attacked.loc[run.attacked["attack"] == attack, "attack_band"])
+
+
+def _classified_by(run: Run, low: str) -> pd.DataFrame:
+    """For each seed, whether an image is right both unfiltered and through the low band."""
+    return right_through(run, low) * right_through(run, "full") == 1
+
+
+def _low_bands(run: Run) -> list[str]:
+    return [band for band in run.clean["band"] if band not in ("full", run.info.band)]
+
+
+def _by_band(runs: Sequence[Run]) -> Iterator[Figure]:
     table = stacked(runs, lambda run: run.attacked[run.attacked["attack"] != WORST_CASE])
     if not len(table):
         return
@@ -75,8 +211,8 @@ def _by_band(runs: Sequence[Result]) -> Iterator[Figure]:
     )
 
 
-def _against_the_lowest_band(runs: Sequence[Result]) -> Iterator[Figure]:
-    table = stacked(runs, _changes_from_the_lowest_band)
+def _against_the_lowest_band(runs: Sequence[Run]) -> Iterator[Figure]:
+    table = paired_table(runs, _rings_beside_the_lowest)
     if len(table):
         table["model, attack"] = table["run"] + ", " + table["attack"]
         yield Figure(
@@ -86,29 +222,20 @@ def _against_the_lowest_band(runs: Sequence[Result]) -> Iterator[Figure]:
             "lowest. Below zero, the higher band harms more. In points, paired on the same images, "
             "with 95% intervals that are not corrected for their number. The rings differ in "
             "their bins too.",
-            cell_grid(table, with_interval(table, "change", "+"), "model, attack", "bands"),
+            accuracy_grid(table, "model, attack", "bands", "change"),
             numbers=table.drop(columns="model, attack"),
         )
 
 
-def _changes_from_the_lowest_band(run: Result) -> pd.DataFrame:
-    rows = []
+def _rings_beside_the_lowest(run: Run) -> Iterator[Pair]:
     for attack in run.attacked["attack"].unique():
-        keys = {
-            band: run.key(run.info.band, attack, attack_band=band, placement="filter_first")
-            for band in run.attacked["attack_band"].unique()
-        }
-        correct = {band: run.correct(key) for band, key in keys.items() if key}
-        rings = sorted_bands(name for name in correct if Band.parse(name).kind == "bp")
-        rows += [
-            {"attack": attack, "bands": f"{ring} − {rings[0]}"}
-            | paired_columns(correct[rings[0]], correct[ring])
-            for ring in rings[1:]
-        ]
-    return pd.DataFrame(rows)
+        rings = [band for band in _attack_bands(run, attack) if Band.parse(band).kind == "bp"]
+        for ring in rings[1:]:
+            cells = {"attack": attack, "bands": f"{ring} − {rings[0]}"}
+            yield cells, right_under(run, attack, rings[0]), right_under(run, attack, ring)
 
 
-def _low_frequency_images(runs: Sequence[Result]) -> Iterator[Figure]:
+def _low_frequency_images(runs: Sequence[Run]) -> Iterator[Figure]:
     table = stacked(runs, _seen_through_each_filter)
     if len(table):
         yield Figure(
@@ -122,8 +249,8 @@ def _low_frequency_images(runs: Sequence[Result]) -> Iterator[Figure]:
         )
 
 
-def _seen_through_each_filter(run: Result) -> pd.DataFrame:
-    chosen = figures.classified_by_low_frequencies(run)
+def _seen_through_each_filter(run: Run) -> pd.DataFrame:
+    chosen = _classified_by(run, papers_low_band(run))
     images = chosen.index[chosen.all(axis=1)]
     cells = run.attacked[run.attacked["attack"] == "fpgd_l"]
     parts = []

@@ -1,28 +1,42 @@
-"""The paper's Table 1 and Figures 1 and 4: models retrained on one band each."""
+"""Claim 1, and the paper's Table 1 and Figures 1 and 4: models retrained on one band each."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
 
 import pandas as pd
+from scipy import stats
 
 from lightning_freq.errors import quoted
-from lightning_freq.paper.figures import MIN_CLASS_IMAGES, class_correlations
-from lightning_freq.paper.verdicts.fragility import retrained_models_are_less_robust
-from lightning_freq.paper.verdicts.information import every_band_is_informative
+from lightning_freq.paper.claims import CONTROLLED, PAPERS, Row, claim, data_beside_the_papers
+from lightning_freq.paper.equal_accuracy import AT_EQUAL_ACCURACY, Side, compared
+from lightning_freq.paper.outcomes import (
+    MIN_CLASS_IMAGES,
+    clean_column,
+    has_column,
+    mean,
+    named,
+    names,
+    only_guesses,
+    right_through,
+    right_under,
+    standard_model,
+)
 from lightning_freq.report import charts
 from lightning_freq.report.page import Figure
-from lightning_freq.report.sections.figures import TOP1, stacked
-from lightning_freq.report.tables import cell_grid, top1_by_band, with_interval
-from lightning_freq.results.aggregate import clean_key, paired_columns
+from lightning_freq.report.tables import accuracy_grid
+from lightning_freq.results.aggregate import TOP1
 from lightning_freq.results.classes import COLLAPSED
-from lightning_freq.results.keys import CLEAN, band_order, budget_name
-from lightning_freq.results.result import Result
-from lightning_freq.results.statistics import Correct, proportion
+from lightning_freq.results.keys import CLEAN, Key, band_order, budget_name
+from lightning_freq.results.run import Pair, Run, paired_table, stacked
+from lightning_freq.results.statistics import LEVEL, Estimate, proportion
 from lightning_freq.spectral import Band
+from lightning_freq.spectral.masks import EqualRing, Ring
 
 _PAPER = {"full": "about 73 (inferred)", "lp10": "52 (standard 4.6)", "lp65": "72.1"} | {
     f"bp{low}-{low + 15}": "over 50" for low in range(0, 120, 15)
 }
+_PAPERS_REACH = 120 / 224
+"""Where the paper's rings end, as a share of the image's side."""
+_MIN_CLASSES = 5
 _ATTACKS = {
     "F∈-PGD": ("fpgd", False),
     "F∉-PGD": ("fpgd", True),
@@ -32,25 +46,15 @@ _CLEAN, _PLACEMENT = "no attack", "filter_first"
 _MAX_CLASS_ROWS, _STRIP_WIDTH = 30, 1000
 
 
-class _Pair(NamedTuple):
-    """Both models' outcomes around one band, by attack."""
-
-    band: str
-    retrained: dict[str, Correct]
-    standard: dict[str, Correct]
-
-
-def draw(
-    matrix: Sequence[Result], attacked: Sequence[Result], budgets: Sequence[Result] = ()
-) -> Iterator[Figure]:
-    matrix, attacked = (
-        sorted(runs, key=lambda run: band_order(run.info.band)) for runs in (matrix, attacked)
+def draw(groups: Mapping[str, Sequence[Run]]) -> Iterator[Figure]:
+    trained, matrix, attacked, budgets, adaptive = (
+        sorted(groups.get(name, ()), key=lambda run: band_order(run.info.band))
+        for name in ("train", "matrix", "attack", "budgets", "adaptive")
     )
     if matrix:
         yield from _accuracy(matrix)
-        yield from every_band_is_informative(matrix)
-        yield from class_correlations(matrix)
-    yield from retrained_models_are_less_robust(attacked, budgets)
+        yield from _claim_1(matrix, trained)
+    yield from _claim_on_robustness(attacked, budgets, adaptive)
     if attacked:
         yield from _robustness(attacked)
     if matrix:
@@ -58,18 +62,161 @@ def draw(
         yield _classes(matrix)
 
 
-def _accuracy(runs: Sequence[Result]) -> Iterator[Figure]:
+def _claim_1(runs: Sequence[Run], trained: Sequence[Run]) -> Iterator[Figure]:
+    rings = [run for run in runs if _is_ring(Band.parse(run.info.band))]
+    beyond = [run.name for run in rings if _reaches_past_the_papers(run)]
+    standard, rows = standard_model(runs), []
+    peers = [right_through(run, run.info.band) for run in runs]
+    for run in (run for run in rings if run.name not in beyond):
+        row = Row(run.name, PAPERS, "top-1 after retraining on a ring", paper="over 50")
+        rows.append(row.top1(right_through(run, run.info.band)).noting(_border(run)))
+        if standard is not None:
+            rows += _class_correlation(run, standard)
+            rows.append(_share_of_the_lead(run, standard, peers).noting(_halfway(run, trained)))
+    method = (
+        "A lead is top-1 minus the share of the largest class, so a ring's share of the standard "
+        "model's lead allows for how hard the task is. It describes this recipe at this length: a "
+        "short training may hold the faint rings back, and a weak one makes all rings look alike. "
+        "Rings of one width differ in their number of bins, and those named _disc do not."
+    )
+    if beyond:
+        method += f" Left out, since they reach past the paper's rings: {quoted(beyond)}."
+    return claim("1", "Claim 1. Every band carries similar information", method, rows, runs)
+
+
+def _is_ring(band: Band) -> bool:
+    return isinstance(band, EqualRing) or (isinstance(band, Ring) and band.kind == "bp")
+
+
+def _reaches_past_the_papers(run: Run) -> bool:
+    # Scaled radii are rounded, so the reach is rounded too.
+    corners = Ring("hp", low=round(_PAPERS_REACH * min(run.info.size)))
+    return Band.parse(run.info.band).overlaps(corners, *run.info.size)
+
+
+def _border(run: Run) -> str:
+    share = run.clean.loc[run.clean["band"] == run.info.band, "border_share"].mean()
+    return "" if pd.isna(share) else f"The images' border is {share:.0%} of the ring's energy."
+
+
+def _class_correlation(run: Run, standard: Run) -> list[Row]:
+    """Pearson's r with Fisher's interval. Resampling images would add noise, and so shrink r."""
+    table = pd.concat(map(_class_accuracies, (run, standard)), axis=1, join="inner")
+    if len(table) < _MIN_CLASSES or table.nunique().min() < 2:
+        return []
+    found = stats.pearsonr(*table.to_numpy().T)
+    estimate = Estimate(found.statistic, *found.confidence_interval(LEVEL))
+    note = f"The interval covers the choice of its {len(table):,} classes."
+    statistic = "correlation of its accuracy by class with the standard model's"
+    return [Row(run.name, PAPERS, statistic, note=note, estimate=estimate, unit="r")]
+
+
+def _class_accuracies(run: Run) -> pd.Series:
+    classes = right_through(run, run.info.band).mean(axis=1).groupby(run.labels)
+    return classes.mean()[classes.size() >= MIN_CLASS_IMAGES]
+
+
+def _share_of_the_lead(run: Run, standard: Run, peers: Sequence[pd.DataFrame]) -> Row:
+    statistic = "its share of the standard model's lead"
+    row = Row(run.name, CONTROLLED, statistic, paper="over 68 (inferred)")
+    ours, theirs = right_through(run, run.info.band), right_through(standard, "full")
+    chance = standard.labels.value_counts(normalize=True).max()
+    if mean(theirs) <= chance:
+        return row.withheld("The standard model has no lead on chance.")
+    row = row.noting(f"{mean(ours):.1%} against {mean(theirs):.1%}.")
+    return row.ratio(ours - chance, theirs - chance, peers).withheld(only_guesses(standard, "full"))
+
+
+def _halfway(run: Run, trained: Sequence[Run]) -> str:
+    """How far both models had come in the middle of training, to show which was still learning."""
+    levels = []
+    for one in (named(trained, run.name), standard_model(trained)):
+        if one is None:
+            return ""
+        epochs = one.epochs[(one.epochs["family"] == CLEAN) & (one.epochs["band"] == one.info.band)]
+        if len(epochs) < 2:
+            return ""
+        levels.append(epochs.sort_values("epoch").iloc[len(epochs) // 2 - 1])
+    ours, theirs = levels
+    return (
+        f"After epoch {ours['epoch'] + 1} of {len(epochs)}, {ours['top1']:.1%} against "
+        f"{theirs['top1']:.1%}."
+    )
+
+
+def _claim_on_robustness(
+    attacked: Sequence[Run], budgets: Sequence[Run], adaptive: Sequence[Run]
+) -> Iterator[Figure]:
+    runs, rows = [*attacked, *budgets, *adaptive], []
+    for name in names(run for run in runs if run.info.band != "full"):
+        rows += _under_fpgd(named(attacked, name), standard_model(attacked))
+        rows += _attacked_in_its_band(name, budgets)
+        rows += _attacked_before_its_filter(name, adaptive)
+    return claim(
+        "retrained",
+        "The paper's claim that a model retrained on a band is less robust than the standard one",
+        f"Top-1 under attack, of the retrained model minus the standard one. {AT_EQUAL_ACCURACY} "
+        "No row controls for amplitude: one ε is a far larger share of a faint band than of the "
+        "whole image, so any model that is confined to an outer band will be less robust in it.",
+        rows,
+        runs,
+    )
+
+
+def _under_fpgd(run: Run | None, standard: Run | None) -> list[Row]:
+    if run is None or standard is None:
+        return []
+    before, after = (right_under(one, "fpgd", run.info.band) for one in (standard, run))
+    if before.empty or after.empty:
+        return []
+    note = f"{mean(after):.1%} against {mean(before):.1%}."
+    return [Row(run.name, PAPERS, "under F∈-PGD", note=note).difference(before, after)]
+
+
+def _attacked_in_its_band(name: str, runs: Sequence[Run]) -> list[Row]:
+    row = Row(name, CONTROLLED, "attacked inside the band")
+    run, standard = named(runs, name), standard_model(runs)
+    if run is None or standard is None:
+        return [row.lacking("budgets")]
+    sides = (Side(one, one.info.band, run.info.band, _PLACEMENT) for one in (standard, run))
+    (first, *rest), attack = compared(row, *sides)
+    return [first.noting(_share_of_the_amplitude(attack, run, standard)), *rest]
+
+
+def _share_of_the_amplitude(attack: Key | None, run: Run, standard: Run) -> str:
+    if attack is None or attack.norm != "linf":
+        return ""
+    if not (has_column(run, "rms") and has_column(standard, "rms")):
+        return ""
+    band, whole = (mean(clean_column(one, one.info.band, "rms")) for one in (run, standard))
+    return (
+        f"ε is {attack.eps / band:.1%} of the band's amplitude, and {attack.eps / whole:.1%} of "
+        "the whole image's."
+    )
+
+
+def _attacked_before_its_filter(name: str, runs: Sequence[Run]) -> list[Row]:
+    row = Row(name, CONTROLLED, "attacked in all frequencies, before the filter")
+    run, standard = named(runs, name), standard_model(runs)
+    if run is None or standard is None:
+        return [row.lacking("adaptive")]
+    sides = (Side(one, one.info.band, "full", "adaptive") for one in (standard, run))
+    rows, _ = compared(row, *sides)
+    return rows
+
+
+def _accuracy(runs: Sequence[Run]) -> Iterator[Figure]:
     clean = stacked(runs, lambda run: run.clean[["band", *TOP1]].assign(trained=run.info.band))
     retrained = clean[clean["band"] == clean["trained"]].assign(model="retrained")
     standard = clean[clean["trained"] == "full"].assign(model="standard")
     table = pd.concat([retrained, standard])[["band", "model", *TOP1]]
-    grid = top1_by_band(table.assign(column=table["model"] + " % [95%]"), "column")
+    grid = accuracy_grid(table.assign(column=table["model"] + " % [95%]"), "band", "column")
     grid.insert(1, "images", grid["band"].map(table.groupby("band")["images"].min()))
     yield Figure(
         "summary-accuracy",
         "Standard against retrained accuracy",
         "Top-1 on each band, for the model retrained on that band and for the standard one, "
-        "trained on all frequencies. The paper's figures are for ImageNet at 224×224.",
+        f"trained on all frequencies. {data_beside_the_papers(runs)}",
         grid.assign(**{"paper, ImageNet %": grid["band"].map(_PAPER).fillna("")}),
         numbers=table,
     )
@@ -83,82 +230,73 @@ def _accuracy(runs: Sequence[Result]) -> Iterator[Figure]:
     )
 
 
-def _robustness(runs: Sequence[Result]) -> Iterator[Figure]:
-    standard = next((run for run in runs if run.info.band == "full"), None)
-    pairs = [_pair(run, standard) for run in runs]
-    rows = [row for pair in pairs for row in _attacks("retrained", pair.band, pair.retrained)]
-    rows += [row for pair in pairs for row in _attacks("standard", pair.band, pair.standard)]
-    if not rows:
+def _robustness(runs: Sequence[Run]) -> Iterator[Figure]:
+    standard = standard_model(runs)
+    models = [("retrained", run, run.info.band) for run in runs]
+    if standard is not None:
+        models += [("standard", standard, run.info.band) for run in runs]
+    table = pd.DataFrame(
+        {"band": band, "model": model, "attack": name, "images": len(right)}
+        | proportion(right).columns("top1")
+        for model, run, band in models
+        for name, right in _around_band(run, band).items()
+    )
+    if not len(table):
         return
-    table = pd.DataFrame(rows)
     attacked = stacked(runs, lambda run: run.attacked)
     norm, eps = min(zip(attacked["norm"], attacked["eps"], strict=True))
     caption = (
         f"Top-1 at {budget_name(eps, norm)} on {table['images'].min():,} images. "
         "Each model is attacked on the input that it was trained on, inside the band (F∈) and "
-        "outside it (F∉). F∉-PGD's sign step leaks back into the band, unlike the strict attack."
+        "outside it (F∉). F∉-PGD's sign step leaks back into the band, unlike the strict attack. "
+        "The claim's table has the attacker who changes the image before the filter."
     )
     cells = table.assign(column=table["model"] + ", " + table["attack"])
     order = [
         f"{model}, {name}" for model in table["model"].unique() for name in (_CLEAN, *_ATTACKS)
     ]
-    grid = top1_by_band(cells, "column").filter(["band", *order])
+    grid = accuracy_grid(cells, "band", "column").filter(["band", *order])
     yield Figure(
         "summary-attacks", "Attacks inside and outside each band", caption, grid, numbers=table
     )
-    yield from _change([pair for pair in pairs if pair.band != "full"])
+    if standard is not None:
+        yield from _change([run for run in runs if run is not standard], standard)
     chart = charts.dots(table, "band", colour="attack", facet="model", x_title="band")
     yield Figure("attacks", "Accuracy under each attack", caption, table, chart)
 
 
-def _attacks(model: str, band: str, found: dict[str, Correct]) -> Iterator[dict[str, Any]]:
-    for name, correct in found.items():
-        row = {"band": band, "model": model, "attack": name, "images": len(correct)}
-        yield row | proportion(correct).columns("top1")
+def _change(runs: Sequence[Run], standard: Run) -> Iterator[Figure]:
+    def pairs(run: Run) -> Iterator[Pair]:
+        before = _around_band(standard, run.info.band)
+        for name, after in _around_band(run, run.info.band).items():
+            if name in before:
+                yield {"band": run.info.band, "attack": name}, before[name], after
 
-
-def _change(pairs: Sequence[_Pair]) -> Iterator[Figure]:
-    rows = [
-        {"band": band, "attack": name} | columns
-        for band, retrained, standard in pairs
-        for name in retrained
-        if name in standard and (columns := paired_columns(standard[name], retrained[name]))
-    ]
-    if rows:
-        table = pd.DataFrame(rows)
+    if len(table := paired_table(runs, pairs)):
         yield Figure(
             "summary-paired",
             "Retrained minus standard, under each attack",
             "In points, paired on the same images, with 95% intervals. A retrained model that is "
             "lower with no attack carries that gap into the other columns, so this table does not "
             "say which is more robust.",
-            cell_grid(table, with_interval(table, "change", "+"), "band", "attack"),
+            accuracy_grid(table, "band", "attack", "change"),
             numbers=table,
         )
 
 
-def _pair(run: Result, standard: Result | None) -> _Pair:
-    band = run.info.band
-    return _Pair(band, _around_band(run, band), _around_band(standard, band) if standard else {})
-
-
-def _around_band(run: Result, band_name: str) -> dict[str, Correct]:
+def _around_band(run: Run, band_name: str) -> dict[str, pd.DataFrame]:
     """One model's outcomes inside and outside a band, after its clean ones on the same images."""
-    band = Band.parse(band_name)
-    keys = {
-        name: run.key(
-            run.info.band, method, attack_band=str(~band if outside else band), placement=_PLACEMENT
-        )
-        for name, (method, outside) in _ATTACKS.items()
-    }
-    found = {name: run.correct(key) for name, key in keys.items() if key}
+    band, found = Band.parse(band_name), {}
+    for name, (method, outside) in _ATTACKS.items():
+        if len(right := right_under(run, method, str(~band if outside else band))):
+            found[name] = right
     if not found:
         return {}
     attacked = next(iter(found.values())).index
-    return {_CLEAN: run.correct(clean_key(run.info.band)).loc[attacked]} | found
+    return {_CLEAN: right_through(run, run.info.band).loc[attacked]} | found
 
 
-def _transfer(runs: Sequence[Result]) -> Figure:
+def _transfer(runs: Sequence[Run]) -> Figure:
     table = stacked(runs, lambda run: run.clean[["band", *TOP1]])
     table = table.rename(columns={"run": "training_band", "band": "test_band"})
     return Figure(
@@ -170,12 +308,12 @@ def _transfer(runs: Sequence[Result]) -> Figure:
     )
 
 
-def _own_classes(run: Result) -> pd.DataFrame:
-    table = run.classes
-    return table[(table["family"] == CLEAN) & (table["band"] == run.info.band)]
+def _own_classes(run: Run) -> pd.DataFrame:
+    table = run.per_class(CLEAN)
+    return table[table["band"] == run.info.band]
 
 
-def _classes(runs: Sequence[Result]) -> Figure:
+def _classes(runs: Sequence[Run]) -> Figure:
     table = stacked(runs, _own_classes)
     table = table[table["images"] >= MIN_CLASS_IMAGES].rename(columns={"run": "training_band"})
     name, title = "classes", "Each class, from band to band"
@@ -184,8 +322,8 @@ def _classes(runs: Sequence[Result]) -> Figure:
     first = table[table["training_band"] == table["training_band"].iloc[0]]
     ranking = first.sort_values("top1", ascending=False, kind="stable")["label"].tolist()
     rank = table["label"].map({label: place + 1 for place, label in enumerate(ranking)})
-    names = table["class"] + " (" + table["label"].astype(str) + ")"
-    table = table.assign(**{"class": names, "class_rank": rank}).sort_values(
+    labelled = table["class"] + " (" + table["label"].astype(str) + ")"
+    table = table.assign(**{"class": labelled, "class_rank": rank}).sort_values(
         "class_rank", kind="stable"
     )
     table = table[["class", "class_rank", "training_band", *TOP1, "precision", "collapsed"]]
@@ -195,7 +333,9 @@ def _classes(runs: Sequence[Result]) -> Figure:
         "Top-1 of each class for the model retrained on each band. Classes are ranked by their "
         f"accuracy in {first['training_band'].iloc[0]}: if bands agree on which classes are easy, "
         "all of them fade in the same direction."
-    ) + f" Collapsed: {collapsed}. {COLLAPSED}" * bool(collapsed)
+    )
+    if collapsed:
+        caption += f" Collapsed: {collapsed}. {COLLAPSED}"
     if len(ranking) <= _MAX_CLASS_ROWS:
         return Figure(name, title, caption, table, charts.matrix(table, "training_band", "class"))
     count = len(ranking)

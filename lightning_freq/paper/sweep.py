@@ -1,57 +1,112 @@
-"""The paper's Figures 5, 6 and 7: standard models through growing bands."""
+"""Claim 2 and the paper's Figures 5, 6 and 7: standard models through growing bands."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
 import pandas as pd
 
-from lightning_freq.paper.figures import MIN_CLASS_IMAGES, changed_predictions
-from lightning_freq.paper.verdicts import decisions
-from lightning_freq.paper.verdicts.outcomes import papers_low_band
+from lightning_freq.paper import conflicts
+from lightning_freq.paper.claims import CONTROLLED, PAPERS, Row, claim, data_beside_the_papers
+from lightning_freq.paper.outcomes import (
+    MIN_CLASS_IMAGES,
+    bins,
+    mean,
+    named,
+    names,
+    papers_low_band,
+    right_through,
+)
 from lightning_freq.report import charts
 from lightning_freq.report.page import Figure
-from lightning_freq.report.sections.figures import filtered_accuracy, radius_curves, stacked
+from lightning_freq.report.sections.bands import filtered_accuracy, radius_curves
+from lightning_freq.report.sections.base import seed_by_seed
 from lightning_freq.report.sections.mixtures import two_image_figures
-from lightning_freq.report.tables import per_cent, top1_by_band, with_interval
+from lightning_freq.report.tables import accuracy_grid, per_cent, with_interval
 from lightning_freq.results.classes import COLLAPSED, class_names, daggers
 from lightning_freq.results.keys import CLEAN
-from lightning_freq.results.result import Result
-from lightning_freq.results.seeds import seed_by_seed
+from lightning_freq.results.run import Run, stacked
 from lightning_freq.spectral import Band
+from lightning_freq.spectral.masks import RandomMask
 
 BIASED_ABOVE = 0.7
 _DONORS = 5
 _TOO_FEW = f"No class has the {MIN_CLASS_IMAGES} images that this needs."
 
 
-def draw(
-    runs: Sequence[Result], controls: Sequence[Result] = (), hybrids: Sequence[Result] = ()
-) -> Iterator[Figure]:
+def draw(groups: Mapping[str, Sequence[Run]]) -> Iterator[Figure]:
+    runs, controls, hybrids = (groups.get(name, ()) for name in ("sweep", "controls", "hybrids"))
     if runs:
         yield _summary(runs)
         yield from radius_curves(runs)
         yield from _against_share(runs)
-    yield from decisions.low_frequencies_are_the_basis(runs, controls)
-    yield from decisions.high_frequencies_win_conflicts(runs, controls, hybrids)
+    yield from _claim_2(runs, controls)
+    yield from conflicts.draw(runs, controls, hybrids)
     yield from seed_by_seed(two_image_figures, hybrids)
-    yield from changed_predictions(runs, controls)
     if runs:
         yield from _class_figures(runs)
 
 
-def _summary(runs: Sequence[Result]) -> Figure:
+def _claim_2(swept: Sequence[Run], controls: Sequence[Run]) -> Iterator[Figure]:
+    rows = [
+        Row(run.name, PAPERS, "top-1 through the lowest band", "lp10", "4.6 (MobileNetV1)").top1(
+            right_through(run, "lp10")
+        )
+        for run in swept
+        if "lp10" in set(run.clean["band"])
+    ]
+    for name in names(swept, controls):
+        rows += _low_band(name, named(swept, name), named(controls, name))
+    return claim(
+        "2",
+        "Claim 2. Low frequencies are the basis of decisions",
+        "The paper sets a low-pass filter against a high-pass one, which differ in their number of "
+        "bins and in the mean colour. A random mask has as many bins as the low band and keeps the "
+        "mean colour too, so only the place of the bins differs.",
+        rows,
+        [*swept, *controls],
+    )
+
+
+def _low_band(name: str, swept: Run | None, controls: Run | None) -> Iterator[Row]:
+    statistic = "top-1 through the low band − through random masks"
+    bands = [] if controls is None else map(Band.parse, controls.clean["band"])
+    masks = [band for band in bands if isinstance(band, RandomMask)]
+    if controls is None or not masks:
+        if swept is not None:
+            yield _against_its_complement(swept, Band.parse(papers_low_band(swept)))
+        yield Row(name, CONTROLLED, statistic).lacking("controls")
+        return
+    for low in dict.fromkeys(mask.band for mask in masks):
+        yield _against_its_complement(controls, low)
+        ours = right_through(controls, str(low))
+        each = [right_through(controls, str(mask)) for mask in masks if mask.band == low]
+        theirs, size = sum(each[1:], each[0]) / len(each), bins(str(low), controls)
+        note = f"{mean(ours):.1%} against {mean(theirs):.1%}, from {size:,} bins."
+        yield Row(name, CONTROLLED, statistic, str(low), note=note).difference(theirs, ours)
+
+
+def _against_its_complement(run: Run, low: Band) -> Row:
+    ours, theirs = right_through(run, str(low)), right_through(run, str(~low))
+    row = Row(run.name, PAPERS, "top-1 through the low band − through the rest", str(low))
+    if ours.empty or theirs.empty:
+        return row.withheld(f"Not measured. It takes {low} and {~low} among the bands.")
+    return row.difference(theirs, ours).noting(f"{mean(ours):.1%} against {mean(theirs):.1%}.")
+
+
+def _summary(runs: Sequence[Run]) -> Figure:
     table = stacked(runs, lambda run: run.clean)
     return Figure(
         "summary",
         "Top-1 through each band",
         f"In per cent with the 95% interval, on {table['images'].min():,} images. In the paper, "
-        "on ImageNet, MobileNetV1 has about 73% unfiltered and 4.6% through lp10.",
-        top1_by_band(table, "run"),
+        "MobileNetV1 has about 73% unfiltered and 4.6% through lp10. "
+        f"{data_beside_the_papers(runs)}",
+        accuracy_grid(table, "band", "run"),
         numbers=table,
     )
 
 
-def _against_share(runs: Sequence[Result]) -> Iterator[Figure]:
+def _against_share(runs: Sequence[Run]) -> Iterator[Figure]:
     if len(table := filtered_accuracy(runs)):
         yield Figure(
             "share",
@@ -63,7 +118,7 @@ def _against_share(runs: Sequence[Result]) -> Iterator[Figure]:
         )
 
 
-def _class_figures(runs: Sequence[Result]) -> Iterator[Figure]:
+def _class_figures(runs: Sequence[Run]) -> Iterator[Figure]:
     table = stacked(runs, _low_pass_classes)
     if not len(table):
         yield Figure("classes", "Classes", _TOO_FEW)
@@ -102,21 +157,20 @@ def _class_figures(runs: Sequence[Result]) -> Iterator[Figure]:
     yield from seed_by_seed(partial(_moving_predictions, labels=set(table["label"])), runs)
 
 
-def _low_pass_classes(run: Result) -> pd.DataFrame:
-    table = run.classes
-    table = table[(table["family"] == CLEAN) & table["band"].isin(_low_pass_bands(run))]
-    return table[table["images"] >= MIN_CLASS_IMAGES]
+def _low_pass_classes(run: Run) -> pd.DataFrame:
+    table = run.per_class(CLEAN)
+    return table[table["band"].isin(_low_pass_bands(run)) & (table["images"] >= MIN_CLASS_IMAGES)]
 
 
-def _low_pass_bands(run: Result) -> list[str]:
+def _low_pass_bands(run: Run) -> list[str]:
     return [name for name in run.clean["band"] if Band.parse(name).kind in ("lp", "full")]
 
 
 def _class_rows(table: pd.DataFrame) -> pd.DataFrame:
-    names = [name + dagger for name, dagger in zip(table["class"], daggers(table), strict=True)]
+    marked = [name + dagger for name, dagger in zip(table["class"], daggers(table), strict=True)]
     return table[["run", "class", "images", "band"]].assign(
         **{
-            "class": names,
+            "class": marked,
             "top-1 % [95%]": with_interval(table, "top1"),
             "precision %": per_cent(table["precision"]),
             "false positives %": per_cent(table["false_positive_rate"], "{:.2f}"),
@@ -125,7 +179,7 @@ def _class_rows(table: pd.DataFrame) -> pd.DataFrame:
     )
 
 
-def _moving_predictions(runs: Sequence[Result], labels: set[int]) -> Iterator[Figure]:
+def _moving_predictions(runs: Sequence[Run], labels: set[int]) -> Iterator[Figure]:
     table = stacked(runs, lambda run: _flow(run, labels))
     if len(table):
         groups = table.drop_duplicates("classes")
@@ -142,7 +196,7 @@ def _moving_predictions(runs: Sequence[Result], labels: set[int]) -> Iterator[Fi
         )
 
 
-def _flow(run: Result, labels: set[int]) -> pd.DataFrame:
+def _flow(run: Run, labels: set[int]) -> pd.DataFrame:
     records = run.select(["band", "label", "prediction"], family=CLEAN, band=_low_pass_bands(run))
     records = records[records["label"].isin(labels)]
     corner = (run.info.size[0] ** 2 + run.info.size[1] ** 2) ** 0.5 / 2

@@ -1,7 +1,7 @@
 """The sets of figures that a study's file can name. Each takes the finished runs of all seeds.
 
-A run that has several seeds is a `reporting.seeds.Seeds`. Its tables, and `paired` on its
-`correct`, cover the seeds. A figure that reads records themselves goes through `seed_by_seed`.
+A run's tables, and `paired` on its `correct`, cover its seeds. A figure that knows nothing of
+seeds goes through `seed_by_seed`.
 """
 
 from collections.abc import Callable, Iterator
@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterator
 from lightning_freq.paper import attacks, retraining, robustness, sweep
 from lightning_freq.report.page import Figure
 from lightning_freq.report.report import overview
+from lightning_freq.report.sections.base import seed_by_seed
 from lightning_freq.report.sections.shortcuts import shortcut_figures
-from lightning_freq.results.result import Result
-from lightning_freq.results.seeds import seed_by_seed
+from lightning_freq.results.run import Run
 from lightning_freq.studies import critical_band
 
-Groups = dict[str, list[Result]]
+Groups = dict[str, list[Run]]
 """The runs of each group, which are named after their items."""
 
 
@@ -25,16 +25,13 @@ def _overview(groups: Groups) -> Iterator[Figure]:
 
 FIGURES: dict[str, Callable[[Groups], Iterator[Figure]]] = {
     "overview": _overview,
-    "retraining": lambda groups: retraining.draw(
-        groups["matrix"], groups["attack"], groups["budgets"]
-    ),
-    "sweep": lambda groups: sweep.draw(groups["sweep"], groups["controls"], groups["hybrids"]),
-    "attacks": lambda groups: attacks.draw(
-        groups["attack"], groups["views"], groups["adaptive"], groups["energy"], groups["rings"]
-    ),
-    "robustness": lambda groups: robustness.draw(
-        groups["clean"], groups["attack"], groups["thorough"]
-    ),
+    "retraining": retraining.draw,
+    "sweep": sweep.draw,
+    "attacks": attacks.draw,
+    "robustness": robustness.draw,
     "shortcuts": lambda groups: seed_by_seed(shortcut_figures, groups["maps"]),
     "critical-band": lambda groups: seed_by_seed(critical_band.draw, groups["masking"]),
 }
+COMPARE_TRAININGS = {"robustness"}
+"""These pool the variance among seeds. Their pages leave out the general comparison of runs, which
+does not, so that no difference has two intervals."""

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from lightning_freq.errors import quoted
-from lightning_freq.report.advice import run_warnings, upper_bound
+from lightning_freq.report.findings import run_warnings, what_intervals_cover
 from lightning_freq.report.page import Figure, Finding, Page
 from lightning_freq.report.report import side_by_side, table_figures
-from lightning_freq.results.result import Result, open_run
-from lightning_freq.results.seeds import pooled, what_intervals_cover
+from lightning_freq.report.sections.attacks import upper_bound
+from lightning_freq.results.run import Run, pooled
 from lightning_freq.store.files import read_json
-from lightning_freq.studies.figures import FIGURES, Groups
+from lightning_freq.studies.figures import COMPARE_TRAININGS, FIGURES, Groups
 from lightning_freq.studies.receipts import FINISHED, state_of
 
 MANIFEST = "study.json"
@@ -22,7 +22,7 @@ def study_page(path: Path) -> Page:
     manifest = read_json(path / MANIFEST)
     groups, missing = _finished_runs(path, manifest)
     runs = [run for group in groups.values() for run in group]
-    warnings = [f"No table or verdict covers these runs: {quoted(missing, 12)}."] * bool(missing)
+    warnings = [f"No table covers these runs: {quoted(missing, 12)}."] if missing else []
     if not runs:
         return Page(manifest["title"], _facts(manifest, runs), warnings, [])
     figures = [figure for name in manifest["figures"] for figure in FIGURES[name](groups)]
@@ -31,9 +31,10 @@ def study_page(path: Path) -> Page:
     evaluated = {planned["model"] for planned in manifest["runs"]}
     shown = {planned["group"] for planned in manifest["runs"] if planned["name"] not in evaluated}
     topics: set[str] = set()
+    compare = not COMPARE_TRAININGS & set(manifest["figures"])
     for name, group in groups.items():
         if name in shown and group:
-            details, found = _details(name, group)
+            details, found = _details(name, group, compare=compare)
             figures += details
             findings += [finding for finding in found if finding.topic not in topics]
             topics |= {finding.topic for finding in found}
@@ -50,24 +51,21 @@ def _stated(figures: list[Figure]) -> list[Finding]:
         if figure.finding:
             seed = figure.title.removesuffix(")").partition(" (seed ")[2]
             alike[figure.finding].append((seed, figure.name))
-    return [
-        Finding(
-            text + f" (Seed {', '.join(seed for seed, _ in found)}.)" * bool(found[0][0]),
-            found[0][1],
-            text,
-        )
-        for text, found in alike.items()
-    ]
+    findings = []
+    for text, found in alike.items():
+        seeds = ", ".join(seed for seed, _ in found if seed)
+        findings.append(Finding(f"{text} (Seed {seeds}.)" if seeds else text, found[0][1], text))
+    return findings
 
 
 def _finished_runs(path: Path, manifest: dict[str, Any]) -> tuple[Groups, list[str]]:
     """Each group's runs with their seeds pooled, and the names of those that cannot be shown."""
-    by_item: dict[tuple[str, str], dict[int, Result]] = defaultdict(dict)
+    by_item: dict[tuple[str, str], dict[int, Run]] = defaultdict(dict)
     missing = []
     for planned in manifest["runs"]:
         folder = path / planned["name"]
         state = state_of(folder, planned["arguments"], planned["model"], planned.get("sources"))
-        run = open_run(folder) if state == FINISHED else None
+        run = Run.open(folder) if state == FINISHED else None
         if run is None:
             missing.append(f"{planned['name']} ({state})")
         else:
@@ -78,9 +76,9 @@ def _finished_runs(path: Path, manifest: dict[str, Any]) -> tuple[Groups, list[s
     return groups, missing
 
 
-def _details(group: str, runs: list[Result]) -> tuple[list[Figure], list[Finding]]:
+def _details(group: str, runs: list[Run], *, compare: bool) -> tuple[list[Figure], list[Finding]]:
     """The full tables of a group's runs and their findings, under names that no other group has."""
-    compared, findings = side_by_side(runs)
+    compared, findings = side_by_side(runs) if compare else ([], [])
     figures = [
         replace(figure, name=f"all-{group}-{figure.name}", title=f"{figure.title} ({group} runs)")
         for figure in (*table_figures(runs), *compared)
@@ -89,7 +87,7 @@ def _details(group: str, runs: list[Result]) -> tuple[list[Figure], list[Finding
     return figures, [replace(one, figure=f"all-{group}-{one.figure}") for one in findings]
 
 
-def _facts(manifest: dict[str, Any], runs: list[Result]) -> dict[str, str]:
+def _facts(manifest: dict[str, Any], runs: list[Run]) -> dict[str, str]:
     finished = sum(len(run.seeds) for run in runs)
     facts = {
         "Question": manifest["about"],

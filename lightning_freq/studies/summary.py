@@ -75,8 +75,8 @@ def conclude_study(study: Study, *, with_wandb: bool) -> None:
             print(figure.title)
             print_table(figure.table)
     print_findings(page.findings)
-    for doubt in page.warnings:
-        warn(doubt)
+    for text in page.warnings:
+        warn(text)
     config = build(study.settings).wandb
     if with_wandb and page.figures:
         tracker = Tracker(replace(config, group=config.group or study.folder.name), study.folder)

@@ -33,9 +33,9 @@ def test_retraining_ranks_1000_classes_by_the_standard_model():
         run(with_class_counts(right, band), name=band, band=band, classes=CLASSES)
         for band, right in bands.items()
     ]
-    tables = drawn(retraining.draw(runs, []))
+    tables = drawn(retraining.draw({"matrix": runs}))
     assert tables["classes"]["class"].iloc[0] == "class 500 (500)"
-    assert tables["paper-1"]["r [95%]"][0].startswith("1.00")
+    assert tables["claim-1"].query("unit == 'r'")["estimate [95%]"].item().startswith("1.00")
     with opened(Path("report.html")) as page:
         assert page.locator("#classes .role-mark path").count() == 3000
 
@@ -48,7 +48,7 @@ def test_the_sweep_finds_115_biased_classes_and_the_spiders_among_1000():
         part.loc[SPIDERS, "prediction"] = 73
         part.loc[SPIDERS, "rank"] = np.where(LABELS[SPIDERS] == 73, 1, 2)
         parts.append(part)
-    tables = drawn(sweep.draw([run(*parts, classes=CLASSES)]))
+    tables = drawn(sweep.draw({"sweep": [run(*parts, classes=CLASSES)]}))
     assert len(tables["biased-classes"]) == 115 + 1
     assert tables["losing-classes"]["class"].tolist() == ["class 73 †"]
     donors = tables["moving-predictions"]["taken_from"].iloc[0].split(", ")

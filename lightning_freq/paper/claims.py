@@ -1,0 +1,162 @@
+"""A claim's table: the paper's statistic and our controlled one, each with its interval."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import pandas as pd
+
+from lightning_freq.report.page import Figure
+from lightning_freq.report.tables import without_empty_columns
+from lightning_freq.results.run import Run
+from lightning_freq.results.statistics import Estimate, paired, proportion
+
+PAPERS, CONTROLLED, UNCONTROLLED, PLACEBO = "paper's", "controlled", "uncontrolled", "placebo"
+_KINDS = [PAPERS, CONTROLLED, UNCONTROLLED, PLACEBO]
+_IN_FINDINGS = {PAPERS: "The paper's statistic", CONTROLLED: "Controlled"}
+# For each unit, the factor and the format that a number is shown with.
+_UNITS = {"points": (100, "+.1f"), "%": (100, ".1f"), "r": (1, ".2f"), "cycles": (1, ".1f")}
+_UNKNOWN = Estimate(math.nan, math.nan, math.nan)
+
+
+@dataclass(frozen=True)
+class Row:
+    """One estimate. Its methods take outcomes with a row for each image and a column for each
+    seed, in which NaN is left out."""
+
+    run: str
+    kind: str
+    statistic: str
+    case: str = ""
+    """What tells the rows of one run and statistic apart, such as a band."""
+    paper: str = ""
+    """The paper's own figure, where its text gives one."""
+    note: str = ""
+    estimate: Estimate = _UNKNOWN
+    unit: str = ""
+    images: int | None = None
+    seeds: int | None = None
+
+    @property
+    def is_measured(self) -> bool:
+        return not math.isnan(self.estimate.value)
+
+    def top1(self, outcomes: pd.DataFrame) -> Self:
+        images, seeds = outcomes.shape
+        return replace(self, estimate=proportion(outcomes), unit="%", images=images, seeds=seeds)
+
+    def difference(
+        self, first: pd.DataFrame, second: pd.DataFrame, peers: Sequence[pd.DataFrame] = ()
+    ) -> Self:
+        """Second minus first. With `peers`, the seeds' variance is pooled over those trainings."""
+        if (pair := paired(first, second, peers=peers)) is None:
+            return self.withheld("No image qualifies.")
+        seeds = min(side.dropna(axis=1, how="all").shape[1] for side in (first, second))
+        return replace(self, estimate=pair.change, unit="points", images=pair.images, seeds=seeds)
+
+    def ratio(
+        self, numerator: pd.DataFrame, denominator: pd.DataFrame, peers: Sequence[pd.DataFrame] = ()
+    ) -> Self:
+        """The ratio θ of two means. Its interval is that of numerator − θ·denominator, rescaled."""
+        pair = paired(denominator, numerator)
+        if pair is None or not pair.first > 0:
+            return self.withheld("No image qualifies.")
+        ratio = pair.second / pair.first
+        residual = self.difference(ratio * denominator, numerator, peers)
+        estimate = Estimate(*(ratio + end / pair.first for end in residual.estimate))
+        return replace(residual, estimate=estimate, unit="%")
+
+    def noting(self, text: str) -> Self:
+        return replace(self, note=f"{self.note} {text}".strip())
+
+    def withheld(self, reason: str) -> Self:
+        """Without its estimate, if there is a reason why that would not mean what it says."""
+        if not reason:
+            return self
+        return replace(self, estimate=_UNKNOWN, unit="", images=None, seeds=None, note=reason)
+
+    def lacking(self, group: str) -> Self:
+        return self.withheld(f"Not measured. It takes the study's `{group}` runs.")
+
+
+def claim(
+    name: str, statement: str, method: str, rows: Iterable[Row], runs: Sequence[Run]
+) -> Iterator[Figure]:
+    """The claim's figure, or none if it has no rows."""
+    listed = sorted(rows, key=lambda row: _KINDS.index(row.kind))
+    if not listed:
+        return
+    yield Figure(
+        f"claim-{name}",
+        statement,
+        f"{method} Intervals are 95%, each for its own row. {data_beside_the_papers(runs)}",
+        without_empty_columns(pd.DataFrame(map(_cells, listed))),
+        numbers=pd.DataFrame(map(_numbers, listed)),
+        finding=_finding(statement, listed),
+    )
+
+
+def data_beside_the_papers(runs: Sequence[Run]) -> str:
+    height, width = runs[0].info.size
+    classes = runs[0].labels.nunique()
+    text = "The paper used ImageNet's 1,000 classes at 224×224"
+    if (classes, height, width) == (1000, 224, 224):
+        return f"{text}, and this data has as many at that size."
+    return (
+        f"This is not the paper's data. {text}, and this has {classes:,} at {height}×{width}. "
+        "A result need not carry over from one to the other."
+    )
+
+
+def _text(row: Row) -> str:
+    if not row.is_measured:
+        return ""
+    factor, pattern = _UNITS[row.unit]
+    value, low, high = (format(factor * number, pattern) for number in row.estimate)
+    return f"{value} [{low}, {high}]"
+
+
+def _cells(row: Row) -> dict[str, str]:
+    return {
+        "kind": row.kind,
+        "statistic": row.statistic,
+        "run": row.run,
+        "case": row.case,
+        "estimate [95%]": _text(row),
+        "unit": row.unit,
+        "paper, ImageNet": row.paper,
+        "images": str(row.images or ""),
+        "seeds": str(row.seeds or ""),
+        "note": row.note,
+    }
+
+
+def _numbers(row: Row) -> dict[str, Any]:
+    names = {"kind": row.kind, "statistic": row.statistic, "run": row.run, "case": row.case}
+    sizes = {"images": row.images, "seeds": row.seeds}
+    return names | row.estimate.columns("value") | sizes | {"paper": row.paper, "note": row.note}
+
+
+def _finding(statement: str, rows: Sequence[Row]) -> str:
+    """Each statistic's estimate, or its least and its greatest."""
+    alike = defaultdict(list)
+    for row in rows:
+        if row.is_measured and row.kind in _IN_FINDINGS:
+            alike[row.kind, row.statistic].append(row)
+    if not alike:
+        return ""
+    sentences = [f"{statement}."]
+    for (kind, statistic), own in alike.items():
+        own.sort(key=lambda row: row.estimate.value)
+        span = _cited(own[0]) if len(own) == 1 else f"from {_cited(own[0])} to {_cited(own[-1])}"
+        sentences.append(f"{_IN_FINDINGS[kind]}, {statistic}: {span}.")
+    if not any(kind == CONTROLLED for kind, _ in alike):
+        sentences.append("There is no controlled estimate, and the table says why.")
+    return " ".join(sentences)
+
+
+def _cited(row: Row) -> str:
+    unit = "" if row.unit == "r" else f" {row.unit}"
+    return f"{_text(row)}{unit} ({', '.join(filter(None, [row.run, row.case]))})"
