@@ -1,17 +1,16 @@
 """`lightning-freq compare`: runs against the first of them, in pairs on the same images."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from lightning_freq.errors import InputError, warn
 from lightning_freq.report.comparison import (
     comparison_table,
-    shared_images,
+    on_the_same_data,
     standard_first,
 )
 from lightning_freq.report.findings import run_warnings, what_intervals_cover
-from lightning_freq.report.report import page_of_runs, side_by_side
+from lightning_freq.report.report import left_out, page_of_runs, side_by_side
 from lightning_freq.report.result import load_run
 from lightning_freq.report.terminal import print_findings, print_table
 from lightning_freq.results.folders import is_run, runs_below, with_seeds_pooled
@@ -23,15 +22,18 @@ _MAX_ROWS = 60
 
 def print_comparison(*paths: Path, out: Path | None = None) -> None:
     """Each path is a run or a folder of runs. `out` gets the report, and its tables as files."""
-    runs = _open([path.expanduser() for path in paths])
-    runs, warnings = _on_the_same_images(runs)
-    for doubt in warnings + run_warnings(runs):
-        warn(doubt)
+    if out is not None and _holds_a_report(RunFolder(out)):
+        raise InputError(f"{out} holds a run or a study with a report. Give another --out.")
+    runs, reasons = on_the_same_data(_open([path.expanduser() for path in paths]))
+    if len(runs) < 2:
+        raise InputError(f"{' '.join(reasons)} Evaluate the runs on one data.path.")
+    for warning in left_out(reasons) + run_warnings(runs):
+        warn(warning)
     figures, findings = side_by_side(runs)
     print(f"First: {runs[0].name}")
     if len(runs) == 2:
         print(f"Second: {runs[1].name}")
-    table = next((figure.numbers for figure in figures if figure.numbers is not None), None)
+    table = next((figure.numbers for figure in figures if figure.name == "comparison"), None)
     if table is None:
         raise InputError("the runs share no condition. Evaluate them with the same settings.")
     if len(runs) > 2 and len(table) > _MAX_ROWS:
@@ -39,13 +41,13 @@ def print_comparison(*paths: Path, out: Path | None = None) -> None:
         table = table[table["on_own_bands"]]
     print_table(comparison_table(table))
     print(f"Intervals: {what_intervals_cover(runs)}")
-    print_findings(finding for finding in findings if finding.figure == "comparison")
+    shown = {figure.name for figure in figures}
+    print_findings(finding for finding in findings if finding.figure in shown)
     if out is not None:
         folder = RunFolder(out)
-        if is_run(folder.path) or (folder.path / "study.json").exists():
-            raise InputError(f"{out} holds a run or a study with a report. Give another --out.")
-        page = page_of_runs(f"Compared with {runs[0].name}", runs, figures, findings)
-        replace(page, warnings=[*warnings, *page.warnings]).write(folder.report)
+        title = f"Compared with {runs[0].name}"
+        page = page_of_runs(title, runs, figures, findings, left_out(reasons))
+        page.write(folder.report)
         page.export(folder.path / "export")
         print(f"Report: {folder.report}")
 
@@ -65,21 +67,5 @@ def _open(paths: Sequence[Path]) -> list[Run]:
     return experiments if len(experiments) > 1 else runs
 
 
-def _on_the_same_images(runs: Sequence[Run]) -> tuple[list[Run], list[str]]:
-    first, kept, warnings = runs[0], [runs[0]], []
-    for run in runs[1:]:
-        count, agree = shared_images(first, run)
-        kept += [run] * bool(count)
-        if not count:
-            warnings.append(f"{run.name} shares no image with {first.name}, and is left out.")
-        elif not agree:
-            warnings.append(
-                f"{first.name} and {run.name} give some images different class names. "
-                "Check that it is the same data."
-            )
-    if len(kept) < 2:
-        other = runs[1].name if len(runs) == 2 else "the other runs"
-        raise InputError(
-            f"{first.name} and {other} share no image. Evaluate them on one data.path."
-        )
-    return kept, warnings
+def _holds_a_report(folder: RunFolder) -> bool:
+    return is_run(folder.path) or (folder.path / "study.json").exists()

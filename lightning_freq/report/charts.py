@@ -13,6 +13,7 @@ _COLOURS = ["#0072B2", "#D55E00", "#009E73", "#E69F00", "#CC79A7", "#56B4E9", "#
 MAX_COLOURS = len(_COLOURS)
 _TITLES = {
     "top1": "top-1 accuracy",
+    "change": "change in top-1 (points)",
     "radius": "radius (cycles per image)",
     "budget": "ε (grey levels of 255)",
     "l2_budget": "ε (L2 norm, for pixels in [0, 1])",
@@ -21,7 +22,7 @@ _TITLES = {
     "ky": "vertical frequency (cycles per image)",
     "kx": "horizontal frequency (cycles per image)",
 }
-_FRACTIONS = ("top1", "bins_kept", "share", "error", "precision")
+_FRACTIONS = ("top1", "bins_kept", "share", "error", "precision", "change")
 _WIDTH, _FACET_WIDTH, _HEIGHT, _COLUMNS = 520, 280, 240, 3
 
 
@@ -62,7 +63,10 @@ def dots(
     facet: str | None = None,
     x_title: str | None = None,
 ) -> Chart:
-    """A fraction with its 95% interval, side by side for each value of `x`."""
+    """A fraction with its 95% interval, side by side for each value of `x`.
+
+    A `change` gets a line at zero.
+    """
     axis = alt.Axis(labelAngle=-35, title=x_title or _title(x))
     base = alt.Chart().encode(alt.X(**_category(table, x), axis=axis))
     if colour:
@@ -73,7 +77,10 @@ def dots(
     )
     per_value = 24 + 9 * (table[colour].nunique() if colour else 1)
     width = max(_FACET_WIDTH if facet else _WIDTH, per_value * table[x].nunique())
-    return _assemble([base.mark_rule().encode(*_interval(y)), marks], table, facet, width)
+    layers = [base.mark_rule().encode(*_interval(y)), marks]
+    if y == "change":
+        layers.insert(0, alt.Chart().mark_rule(color="#999999").encode(y=alt.datum(0)))
+    return _assemble(layers, table, facet, width)
 
 
 def ranking(table: pd.DataFrame, y: str) -> Chart:

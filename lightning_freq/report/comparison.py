@@ -1,18 +1,21 @@
 """Any number of runs, each set against the first on the images that the two share."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import pandas as pd
 
+from lightning_freq.errors import quoted
 from lightning_freq.report import charts
 from lightning_freq.report.page import Figure, Finding
 from lightning_freq.report.sections import listed_families
 from lightning_freq.report.tables import condition_columns, paired_cells, without_empty_columns
 from lightning_freq.results.aggregate import TOP1, clean_key
 from lightning_freq.results.classes import class_names
-from lightning_freq.results.keys import ATTACK, describe, keys_of
+from lightning_freq.results.keys import ATTACK, Key, describe, keys_of
 from lightning_freq.results.run import Pair, Run, paired_table, stacked
 from lightning_freq.results.statistics import ALPHA
+from lightning_freq.store.identity import TRAINED_ON, read_images
 
 
 def standard_first(runs: Sequence[Run]) -> list[Run]:
@@ -21,28 +24,100 @@ def standard_first(runs: Sequence[Run]) -> list[Run]:
     return [standard, *(run for run in runs if run is not standard)]
 
 
-def shared_images(first: Run, second: Run) -> tuple[int, bool]:
-    """How many images have the same id in both, and whether they also have the same class."""
-    ours, theirs = first.labels.align(second.labels, join="inner")
-    return len(ours), class_names(ours, first.info) == class_names(theirs, second.info)
+def on_the_same_data(runs: Sequence[Run]) -> tuple[list[Run], list[str]]:
+    """The runs that can be paired with the first, and for each of the others why it cannot."""
+    first, kept, reasons = runs[0], [runs[0]], []
+    for run in runs[1:]:
+        ours, theirs = first.labels.align(run.labels, join="inner")
+        if first.info.classes and run.info.classes:
+            classes = class_names(ours, first.info), class_names(theirs, run.info)
+        else:
+            classes = list(map(str, ours)), list(map(str, theirs))
+        differing = (row for row in zip(ours.index, *classes, strict=True) if row[1] != row[2])
+        if not len(ours):
+            reasons.append(f"{run.name} shares no image with {first.name}.")
+        elif example := next(differing, None):
+            image, own, other = example
+            reasons.append(
+                f'{run.name} is not on the same data as {first.name}: it calls image "{image}" '
+                f'class "{other}" and not "{own}".'
+            )
+        else:
+            kept.append(run)
+    return kept, reasons
+
+
+def pixel_differences(first: Run, second: Run) -> list[str]:
+    """Why an image of one id was not the same pixels in both runs, as far as they record it."""
+    differences = first.info.pixel_differences(second.info)
+    ours, theirs = _checksums(first).align(_checksums(second), join="inner")
+    if (ours != theirs).any():
+        differences.append("files of the same name have other content")
+    return differences
+
+
+def _checksums(run: Run) -> pd.Series:
+    images = read_images(run.folder.images) if run.folder else None
+    if images is None:
+        return pd.Series([], dtype="Int64")
+    return images[images["role"] != TRAINED_ON].set_index("image")["checksum"].dropna()
+
+
+def _is_framed_alike(first: Run, second: Run) -> bool:
+    """A radius counts cycles per cropped image, so another crop or size makes it another band."""
+    resizings = [run.info.pixels.get("resizing") for run in (first, second)]
+    # After the interpolation comes the crop, as in "bilinear, crop 0.875". Old runs may have none.
+    crops = {text.partition(", ")[2] or "crop 1" for text in resizings if text}
+    return first.info.size == second.info.size and len(crops) < 2
+
+
+def _holds_in_any_frame(key: Key) -> bool:
+    is_unfiltered = key.band == "full" and key.attack_band in ("", "full")
+    return is_unfiltered and key.norm != "l2"
 
 
 def compare(runs: Sequence[Run]) -> pd.DataFrame:
-    """A row for each later run on its own band, and under each condition that the first shares."""
+    """A row for each later run on its own band, and under each condition that the first shares.
+
+    Runs are paired by image, so each model is judged together with its own preprocessing.
+    """
     first = runs[0]
     listed = first.of_family(*listed_families(first))
     notes = dict(zip(keys_of(listed), listed["note"], strict=True))
 
     def pairs(run: Run) -> Iterator[Pair]:
         own = clean_key(first.info.band), clean_key(run.info.band)
-        shared = [(key, key) for key in keys_of(run.results) if key in notes]
-        for ours, theirs in dict.fromkeys([own, *shared]):
+        shared = [key for key in keys_of(run.results) if key in notes]
+        if not _is_framed_alike(first, run):
+            shared = [key for key in shared if _holds_in_any_frame(key)]
+        same_pixels = not pixel_differences(first, run)
+        for ours, theirs in dict.fromkeys([own, *zip(shared, shared, strict=True)]):
             names = {"reference": first.name, **ours._asdict()}
             names["band"] = " / ".join(dict.fromkeys([ours.band, theirs.band]))
-            names |= {"on_own_bands": (ours, theirs) == own, "note": notes.get(ours, "")}
-            yield names, first.correct(ours), run.correct(theirs)
+            names |= {"on_own_bands": (ours, theirs) == own, "same_pixels": same_pixels}
+            yield names | {"note": notes.get(ours, "")}, first.correct(ours), run.correct(theirs)
 
     return paired_table(runs[1:], pairs)
+
+
+def pixel_findings(runs: Sequence[Run]) -> Iterator[Finding]:
+    """What a comparison means for the runs that did not see the first one's pixels."""
+    first, alike = runs[0], defaultdict(list)
+    for run in runs[1:]:
+        if differences := pixel_differences(first, run):
+            alike["; ".join(differences), _is_framed_alike(first, run)].append(run.name)
+    for (differences, is_framed_alike), names in alike.items():
+        text = (
+            f'"{first.name}" and {quoted(names, 3)} did not see the same pixels ({differences}). '
+            "They are paired by image, so a gap may come from that as well as from the models."
+        )
+        if not is_framed_alike:
+            text += (
+                " A band or an L2 budget means something else at another crop or size, so such "
+                "conditions are not paired. To pair them, evaluate with one data.size and "
+                "data.crop_pct."
+            )
+        yield Finding(text, "comparison", f"pixels {differences}")
 
 
 def comparison_table(table: pd.DataFrame) -> pd.DataFrame:
@@ -50,6 +125,7 @@ def comparison_table(table: pd.DataFrame) -> pd.DataFrame:
         "second": table["run"] if table["run"].nunique() > 1 else "",
         **condition_columns(table),
         **paired_cells(table),
+        "pixels": ["" if same else "differ" for same in table["same_pixels"]],
         "note": table["note"],
     }
     return without_empty_columns(pd.DataFrame(columns))

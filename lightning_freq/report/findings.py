@@ -4,6 +4,7 @@ Each section adds findings of its own. A finding rests on a paired test, and the
 sentence are corrected so that it appears by chance at most one time in twenty.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -15,6 +16,8 @@ from lightning_freq.report.page import Finding
 from lightning_freq.results.aggregate import clean_key
 from lightning_freq.results.run import Run
 from lightning_freq.results.statistics import ALPHA, Paired, holm, paired
+from lightning_freq.spectral import Band
+from lightning_freq.store.records import RecordInfo
 
 SYNTHETIC = (
     "The data is the synthetic demo: generated images whose class is planted at radius 22 and, "
@@ -40,12 +43,46 @@ def accuracy_finding(run: Run, lead: Paired) -> Finding:
         text += f" through its training band, {run.info.band}"
     if beats_guessing(lead):
         text += f". Always naming the commonest class gives {lead.first:.1%}."
+        text += _training_bands_border(run)
     else:
         text += (
             ", which is not clearly better than always naming the commonest class "
             f"({lead.first:.1%}). Until it is, bands and attacks say little."
         )
     return Finding(text, "bands", "accuracy")
+
+
+def _training_bands_border(run: Run) -> str:
+    band = run.info.band
+    if not is_high(band):
+        return ""
+    if pair := paired(run.correct(clean_key(band)), run.correct(clean_key(periodic(band)))):
+        return f" Without the images' border ({periodic(band)}) it is right on {pair.second:.1%}."
+    return f" {border_text(run, band)} Train on {periodic(band)} to leave it out."
+
+
+def is_high(name: str) -> bool:
+    """Whether a band removes the coarsest content, and yet keeps some of it through the border."""
+    band = Band.parse(name)
+    return band.mean_gain == 0 and not band.is_periodic
+
+
+def periodic(band: str) -> str:
+    """The name of a band's control, which does not filter the border."""
+    return f"{band}_periodic"
+
+
+def border_share(run: Run, band: str) -> float:
+    return float(run.clean.set_index("band")["border_share"][band])
+
+
+def border_text(run: Run, band: str) -> str:
+    share = border_share(run, band)
+    amount = "Some" if math.isnan(share) else f"{100 * share:.3g}%"
+    return (
+        f"{amount} of that band's energy comes from the jump between the images' opposite "
+        "borders, which carries coarse content."
+    )
 
 
 def falls(rows: pd.DataFrame) -> pd.DataFrame:
@@ -75,8 +112,22 @@ def _own_warnings(run: Run) -> Iterator[str]:
     yield from run.info.warnings
     if is_unfinished(run):
         yield UNFINISHED
-    if run.info.skipped:
-        yield f"{len(run.info.skipped):,} damaged images were left out."
+    yield from image_notes(run.info)
+
+
+def image_notes(info: RecordInfo) -> Iterator[str]:
+    """Which of the data's images the numbers leave out, and which of them flatter the model."""
+    if info.skipped:
+        yield f"Damaged images left out: {len(info.skipped):,}."
+    if count := info.training_images_left_out:
+        yield f"Images left out because the model was trained on them: {count:,}."
+    if count := info.training_images_kept:
+        yield f"The model was trained on {count:,} of these images, so its accuracy is optimistic."
+    if count := info.chose_checkpoint:
+        yield (
+            f"These weights were chosen as best.ckpt by {count:,} of these images, so their "
+            "accuracy is optimistic."
+        )
 
 
 def is_unfinished(run: Run) -> bool:

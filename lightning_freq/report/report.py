@@ -9,7 +9,8 @@ from lightning_freq.report.comparison import (
     compare,
     comparison_figures,
     comparison_findings,
-    shared_images,
+    on_the_same_data,
+    pixel_findings,
     standard_first,
 )
 from lightning_freq.report.findings import (
@@ -77,14 +78,21 @@ def folder_page(path: Path) -> Page:
 
     runs = standard_first(with_seeds_pooled(runs_below(path)))
     # A folder may hold runs on other data, whose images only happen to have the same ids.
-    others = [run for run in runs if not shared_images(runs[0], run)[1]]
-    alike = [run for run in runs if run not in others]
-    compared, found = side_by_side(alike) if len(alike) > 1 or not others else ([], [])
-    return page_of_runs(path.resolve().name, runs, compared, found)
+    alike, reasons = on_the_same_data(runs)
+    compared, found = side_by_side(alike) if len(alike) > 1 or not reasons else ([], [])
+    return page_of_runs(path.resolve().name, runs, compared, found, left_out(reasons))
+
+
+def left_out(reasons: Sequence[str]) -> list[str]:
+    return [f"{reason} It is left out of the comparison." for reason in reasons]
 
 
 def page_of_runs(
-    title: str, runs: Sequence[Run], compared: Sequence[Figure], found: Sequence[Finding]
+    title: str,
+    runs: Sequence[Run],
+    compared: Sequence[Figure],
+    found: Sequence[Finding],
+    warnings: Sequence[str],
 ) -> Page:
     facts = {
         "Runs": str(sum(len(run.seeds) for run in runs)),
@@ -93,7 +101,11 @@ def page_of_runs(
     }
     facts = {name: value for name, value in facts.items() if value}
     return Page(
-        title, facts, run_warnings(runs), [*compared, *overview(runs)], [*found, *upper_bound(runs)]
+        title,
+        facts,
+        [*warnings, *run_warnings(runs)],
+        [*compared, *overview(runs)],
+        [*found, *upper_bound(runs)],
     )
 
 
@@ -102,8 +114,11 @@ def side_by_side(runs: Sequence[Run]) -> tuple[list[Figure], list[Finding]]:
     if len(runs) == 1:
         return [], list(_findings(runs[0]))
     table = compare(runs)
-    found = [*comparison_findings(table, one_seed=any(len(run.seeds) == 1 for run in runs))]
+    figures = list(comparison_figures(runs, table))
+    one_seed = any(len(run.seeds) == 1 for run in runs)
+    found = [*comparison_findings(table, one_seed=one_seed), *pixel_findings(runs)]
     for section in sections_for(runs):
+        figures += section.comparison_figures(runs)
         found += section.comparison_findings(runs)
     standard = [run for run in runs if run.info.band == "full"]
     for run in standard if len(standard) <= _RUNS_WITH_FINDINGS else standard[:1]:
@@ -111,7 +126,7 @@ def side_by_side(runs: Sequence[Run]) -> tuple[list[Figure], list[Finding]]:
             text = f'Run "{run.name}": {one.text[0].lower()}{one.text[1:]}'
             if one.topic in ("needs", "attack"):
                 found.append(replace(one, text=text, topic=f"{run.name} {one.topic}"))
-    return list(comparison_figures(runs, table)), found
+    return figures, found
 
 
 def overview(runs: Sequence[Run]) -> Iterator[Figure]:

@@ -11,7 +11,7 @@ import pandas as pd
 
 from lightning_freq.errors import InputError, quoted
 from lightning_freq.report import pictures
-from lightning_freq.report.findings import UNFINISHED, is_unfinished
+from lightning_freq.report.findings import UNFINISHED, image_notes, is_unfinished
 from lightning_freq.report.page import Figure
 from lightning_freq.report.report import result_page, run_findings, run_page
 from lightning_freq.report.sections import listed_families, sections_for
@@ -100,8 +100,8 @@ class Result(Run):
         """Print the tables with which a command ends."""
         for table in self._terminal_tables():
             print_table(table)
-        if self.info.skipped:
-            print(f"Damaged images left out: {len(self.info.skipped):,}")
+        for note in image_notes(self.info):
+            print(note)
 
     def write_tables(self, folder: RunFolder) -> None:
         """Write results.csv, classes.csv and each section's own CSV files.
@@ -146,7 +146,7 @@ class Result(Run):
 
     def __repr__(self) -> str:
         tables = (table.to_string(index=False) for table in self._terminal_tables())
-        return "\n\n".join([f"Result of {self.name}", *tables])
+        return "\n\n".join([f"Result of {self.name}", *tables, *image_notes(self.info)])
 
     def _repr_html_(self) -> str:
         return result_page(self).for_notebook()

@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from lightning_freq.results.keys import (
     ATTACK,
     ATTACKED,
+    BLACK_BOX,
     CLEAN,
     KEY,
     THREAT,
@@ -30,17 +31,24 @@ _RESULT_COLUMNS = [
     *("top5", "top5_low", "top5_high", *_SUBSET),
     *("reference_top1", "change", "change_low", "change_high", "p_value"),
     *("linf", "l2", "leak", "max_leak", "out_of_range", "passes"),
-    *("bins_kept", "energy_kept", "border_share", "skipped", "note"),
+    *("bins_kept", "energy_kept", "border_share", "skipped", "not_measured", "note"),
 ]
 _SUMMARISED = [
     *("label", "rank_subset", "fooled_step", "linf", "l2", "leak", "out_of_range"),
-    *("energy_kept", "border_share", "passes"),
+    *("energy_kept", "border_share", "passes", "masked"),
 ]
-_LARGEST_OVER_SEEDS = ("linf", "max_leak", "out_of_range", "skipped", "collapsed", "epoch")
+_TRAINING_COUNTS = ["training_images_left_out", "training_images_kept", "chose_checkpoint"]
+_LARGEST_OVER_SEEDS = [
+    *("linf", "max_leak", "out_of_range", "skipped", "not_measured", "note"),
+    *("collapsed", "epoch", *_TRAINING_COUNTS),
+]
 
 
 class LastEpoch:
-    """Some columns of the last epoch's records. It is as large as the run, so nothing keeps it."""
+    """Some columns of the last epoch's records. It is as large as the run, so nothing keeps it.
+
+    A record without a `rank` is not measured: its attack said nothing of the model's robustness.
+    """
 
     def __init__(self, records: AnyRecords, columns: Sequence[str], **wanted: Any) -> None:
         wanted["epoch"] = records.epochs[-1:]
@@ -65,13 +73,19 @@ class LastEpoch:
                 yield key, worst
 
     def _worst_records(self, attacks: list[Key]) -> pd.DataFrame:
-        tried = self.numbers.take(np.concatenate([self._rows[key] for key in attacks]))
+        parts = {key: self.numbers.take(self._rows[key]) for key in attacks}
+        measured = [key for key in attacks if parts[key]["rank"].notna().any()]
+        # Alone, the black-box attacks are too weak to stand in for those that were masked.
+        if measured != attacks and all(key.attack in BLACK_BOX for key in measured):
+            return next(parts[key] for key in attacks if key not in measured)
+        tried = pd.concat(parts[key] for key in measured)
         # An image that one attack never saw would count as having survived it.
-        tried = tried[tried.groupby("image")["rank"].transform("size") == len(attacks)]
-        by_image = tried.groupby("image")
-        worst = tried.loc[by_image["rank"].idxmax()]
+        tried = tried[tried.groupby("image")["rank"].transform("size") == len(measured)]
+        # A fooled image is the worst, then one that is not measured, then one that survived.
+        worst = tried.loc[tried["rank"].fillna(1.5).groupby(tried["image"]).idxmax()]
         if "passes" in tried:
-            worst = worst.assign(passes=by_image["passes"].sum(min_count=len(attacks)).to_numpy())
+            passes = tried.groupby("image")["passes"].sum(min_count=len(measured))
+            worst = worst.assign(passes=passes.to_numpy())
         return worst
 
 
@@ -87,17 +101,21 @@ class Summary:
         self.labels = pd.Series(labels.to_numpy(), epoch.images, name="label")
         self._correct: dict[Key | None, pa.Array] = {}
         rows = {}
-        for key, group in epoch.groups():
+        for key, attempted in epoch.groups():
+            group = attempted.dropna(subset="rank")
             right, unseen = np.zeros(len(labels), bool), np.ones(len(labels), bool)
             right[group["image"]], unseen[group["image"]] = group["correct"], False
             self._correct[key] = pa.array(right, mask=unseen)
-            rows[key] = _accuracy(group) | _audit(group) | _context(key, records.info)
+            rows[key] = _accuracy(group) | _audit(group) | _context(key, attempted, records.info)
+        self.not_measured = {key for key, row in rows.items() if not row["images"]}
         for key, row in rows.items():
             row |= {"epoch": records.epochs[-1], **key._asdict()}
             row |= change_columns(self.correct, key, records.info.band)
         table = pd.DataFrame(rows.values(), columns=_RESULT_COLUMNS)
         if table["top1_subset"].isna().all():
             table = table.drop(columns=_SUBSET)
+        counts = {name: getattr(records.info, name) for name in _TRAINING_COUNTS}
+        table = table.assign(**{name: count for name, count in counts.items() if count})
         self.results = table.astype({"out_of_range": "Int64"})
 
     def correct(self, key: Key | None) -> pd.Series:
@@ -142,7 +160,10 @@ def mean_over_seeds(rows: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
     if "top1" not in rows:
         return table
     by_seed = rows.pivot(index=keys, columns="seed", values="top1").add_prefix("top1_seed")
-    return table.join(by_seed, on=keys)
+    table = table.join(by_seed, on=keys)
+    # A mean over only the seeds whose attack worked would not be the experiment's.
+    table.loc[table["images"] == 0, table.columns.str.match("top|correct|reference")] = np.nan
+    return table
 
 
 def accuracy_by(frame: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
@@ -187,7 +208,8 @@ def by_stage(records: AnyRecords) -> pd.DataFrame:
     if "stage" not in records.columns:
         return pd.DataFrame(columns=columns)
     table = records.select([*KEY, "stage", "fooled_step", "passes"], epoch=records.epochs[-1:])
-    frame = table.filter(pc.is_valid(table["stage"])).to_pandas()
+    is_staged = pc.field("stage").is_valid() & pc.field("fooled_step").is_valid()
+    frame = table.filter(is_staged).to_pandas()
     rows = []
     for key, group in frame.groupby(KEY, sort=False):
         group = group.sort_values("fooled_step", key=lambda step: step.where(step >= 0))
@@ -204,7 +226,7 @@ def by_epoch(records: AnyRecords) -> pd.DataFrame:
     """Top-1 under each condition after each epoch, read one epoch at a time."""
     parts = []
     for epoch in records.epochs:
-        table = records.select([*KEY, "rank"], epoch=epoch)
+        table = records.select([*KEY, "rank"], epoch=epoch).filter(pc.field("rank").is_valid())
         table = table.append_column("right", pc.equal(table["rank"], 1))
         counts = table.group_by(KEY, use_threads=False).aggregate(
             [("right", "count"), ("right", "sum")]
@@ -257,6 +279,8 @@ def _share(right: pd.Series) -> Estimate:
 
 def _accuracy(group: pd.DataFrame) -> dict[str, Any]:
     row: dict[str, Any] = {"images": len(group), "correct": int(group["correct"].sum())}
+    if not len(group):
+        return row
     row |= _share(group["correct"]).columns("top1")
     # An attack that stops at the first wrong top-1 has not tried to break any other figure.
     if group["fooled_step"].isna().all():
@@ -268,6 +292,8 @@ def _accuracy(group: pd.DataFrame) -> dict[str, Any]:
 
 def _audit(group: pd.DataFrame) -> dict[str, Any]:
     moved = group["l2"] > 0
+    energy = group["energy_kept"].where(group["border_share"].notna()).sum()
+    border = (group["energy_kept"] * group["border_share"]).sum()
     return {
         "linf": group["linf"].max(),
         "l2": group["l2"][moved].mean(),
@@ -275,23 +301,29 @@ def _audit(group: pd.DataFrame) -> dict[str, Any]:
         "max_leak": group["leak"].max(),
         "out_of_range": group["out_of_range"].sum(min_count=1),
         "energy_kept": group["energy_kept"].mean(),
-        "border_share": group["border_share"].mean(),
+        "border_share": border / energy if energy else np.nan,
         "passes": group["passes"].mean(),
     }
 
 
-def _context(key: Key, info: RecordInfo) -> dict[str, Any]:
-    band = Band.parse(key.band)
-    removed = (
-        key.family in ATTACKED
-        and key.placement != "filter_first"
-        and not band.overlaps(Band.parse(key.attack_band), *info.size)
-    )
+def _context(key: Key, attempted: pd.DataFrame, info: RecordInfo) -> dict[str, Any]:
     return {
-        "bins_kept": band.bins(*info.size) / (info.size[0] * info.size[1]),
+        "bins_kept": Band.parse(key.band).bins(*info.size) / (info.size[0] * info.size[1]),
         "skipped": len(info.skipped),
-        "note": UNCHANGED if removed else "",
+        "not_measured": int(attempted["rank"].isna().sum()),
+        "note": _note(key, attempted, info.size),
     }
+
+
+def _note(key: Key, attempted: pd.DataFrame, size: tuple[int, int]) -> str:
+    if attempted["rank"].isna().all():
+        if attempted["masked"].eq(True).any():
+            return "not measured: the gradients are masked"
+        return "not measured: the attack failed where ε allows any image"
+    is_filtered = key.family in ATTACKED and key.placement != "filter_first"
+    if is_filtered and not Band.parse(key.band).overlaps(Band.parse(key.attack_band), *size):
+        return UNCHANGED
+    return ""
 
 
 # TEMPORARY

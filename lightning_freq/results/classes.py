@@ -24,7 +24,8 @@ _COLUMNS = [
 def per_class(records: AnyRecords, families: Sequence[str]) -> pd.DataFrame:
     """A row for each class and condition. A class's top-1 is its recall."""
     epoch = LastEpoch(records, ["label", "prediction"], family=list(families))
-    parts = [class_counts(group).assign(**key._asdict()) for key, group in epoch.groups()]
+    measured = ((key, group.dropna(subset="rank")) for key, group in epoch.groups())
+    parts = [class_counts(group).assign(**key._asdict()) for key, group in measured if len(group)]
     if not parts:
         return pd.DataFrame(columns=_COLUMNS)
     table = pd.concat(parts, ignore_index=True)

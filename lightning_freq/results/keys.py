@@ -12,6 +12,8 @@ CLEAN, ATTACK, CONTROL = "clean", "attack", "control"
 ATTACKED = [ATTACK, CONTROL]
 WORST_CASE = "worst_case"
 UNCHANGED = "unchanged by construction"
+BLACK_BOX = ["zoo", "square"]
+"""The attacks that use no gradient."""
 THREAT = ["band", "attack_band", "placement", "eps", "norm"]
 """Attacks that agree in these were allowed the same, so their worst case means something."""
 NORMS = {"linf": "L∞", "l2": "L2"}

@@ -104,7 +104,8 @@ class Run:
     @cached_property
     def budgets(self) -> pd.DataFrame:
         """Top-1 against ε for each attack, as in budgets.csv."""
-        return self._mean(lambda seed: aggregate.budget_curve(seed.records), [*KEY, "budget"])
+        table = self._mean(lambda seed: aggregate.budget_curve(seed.records), [*KEY, "budget"])
+        return self._without_unmeasured(table)
 
     @cached_property
     def epochs(self) -> pd.DataFrame:
@@ -128,7 +129,8 @@ class Run:
 
     def per_class(self, *families: str) -> pd.DataFrame:
         """Recall and precision of each class. It is collapsed if it is under any seed."""
-        return self._mean(lambda seed: per_class(seed.records, families), [*KEY, "label"])
+        table = self._mean(lambda seed: per_class(seed.records, families), [*KEY, "label"])
+        return self._without_unmeasured(table)
 
     @property
     def info(self) -> RecordInfo:
@@ -188,6 +190,8 @@ class Run:
 
     def correct(self, key: Key | None) -> pd.DataFrame:
         """Images × seeds: 1 for right and 0 for wrong. It is empty if `key` was not measured."""
+        if key in self._not_measured:
+            key = None
         seen = {number: seed.summary.correct(key) for number, seed in self._seeds.items()}
         return pd.DataFrame(seen, dtype=float).dropna(axis=1, how="all")
 
@@ -197,7 +201,7 @@ class Run:
         return pd.DataFrame(values)
 
     def select(self, columns: Sequence[str], **wanted: Any) -> pd.DataFrame:
-        """Some columns of the last epoch's records, and `correct`, indexed by image.
+        """Some columns of the last epoch's measured records, and `correct`, indexed by image.
 
         With several seeds an image has a row for each, told apart by a column `seed`. Those rows
         are not independent, so take intervals from `correct` or `per_image`.
@@ -208,7 +212,7 @@ class Run:
             last = seed.records.epochs[-1:]
             return seed.records.select(columns, epoch=last, **wanted).to_pandas()
 
-        frame = self._seed_by_seed(read)
+        frame = self._seed_by_seed(read).dropna(subset="rank")
         return frame.assign(correct=frame["rank"] == 1).set_index("image")
 
     def under(self, band: str, attack: str = "none", **more: Any) -> pd.DataFrame:
@@ -220,6 +224,15 @@ class Run:
     @property
     def _first(self) -> _Seed:
         return next(iter(self._seeds.values()))
+
+    @property
+    def _not_measured(self) -> set[Key]:
+        return {key for seed in self._seeds.values() for key in seed.summary.not_measured}
+
+    def _without_unmeasured(self, table: pd.DataFrame) -> pd.DataFrame:
+        if len(self._seeds) == 1 or not (left_out := self._not_measured):
+            return table
+        return table.loc[[key not in left_out for key in keys_of(table)]]
 
     def _of(self, seeds: Mapping[int, _Seed]) -> Self:
         run = type(self)(self._first.records, name=self.name)
@@ -268,17 +281,22 @@ def stacked(runs: Sequence[AnyRun], table: Callable[[AnyRun], pd.DataFrame]) -> 
     return joined[["run", *joined.columns.drop("run")]]
 
 
-def paired_table(runs: Sequence[AnyRun], pairs: Callable[[AnyRun], Iterable[Pair]]) -> pd.DataFrame:
+def paired_table(
+    runs: Sequence[AnyRun], pairs: Callable[[AnyRun], Iterable[Pair]], *, pool_seeds: bool = False
+) -> pd.DataFrame:
     """A row for each pair of each run, with the paired test of its second side against its first.
 
     After `run` and the pair's own cells come `images`, `first_top1`, `second_top1`, `change` with
     its interval, `p_value`, and `p_holm`, which allows for the number of rows. A pair whose sides
-    share no image is left out.
+    share no image is left out. With `pool_seeds`, the variance among seeds is pooled over a pair's
+    first side and the second sides of all the pairs that have its cells.
     """
+    everyone = [pair for run in runs for pair in pairs(run)] if pool_seeds else []
     rows = []
     for run in runs:
         for names, first, second in pairs(run):
-            if pair := paired(first, second):
+            peers = [other for cells, _, other in everyone if cells == names]
+            if pair := paired(first, second, peers=[first, *peers] if peers else ()):
                 row = {"run": run.name, **names, "images": pair.images}
                 row |= {"first_top1": pair.first, "second_top1": pair.second}
                 rows.append(row | pair.change_columns())

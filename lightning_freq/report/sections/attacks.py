@@ -79,14 +79,19 @@ class Attacks(Section):
         return [attack_table(run.attacked)]
 
     def metrics(self, run: Run) -> dict[str, float]:
-        own = run.info.band
-        roles = {own: "in", str(~Band.parse(own)): "out"}
-        metrics: dict[str, float] = {}
-        for name, row in named_rows(ATTACK, run.attacked, own):
-            metrics |= {name: row["top1"], "val/attacked_images": row["images"]}
-            if row["band"] == own and (role := roles.get(row["attack_band"])):
-                lowest = f"val/attack_{role}"
-                metrics[lowest] = min(row["top1"], metrics.get(lowest, 1))
+        own, rows = run.info.band, run.attacked
+        metrics = {}
+        for name, row in named_rows(ATTACK, rows, own):
+            if row["images"]:
+                metrics |= {name: row["top1"], "val/attacked_images": row["images"]}
+        inside = Band.parse(own).plain
+        for role, band in {"in": inside, "out": ~inside}.items():
+            alike = rows[(rows["band"] == own) & (rows["attack_band"] == str(band))]
+            # A control or a black-box attack must not stand in for an attack that was masked.
+            lost = alike[(alike["images"] == 0) & (alike["family"] == ATTACK)]
+            has_worst_case = WORST_CASE in {*alike["attack"]} - {*lost["attack"]}
+            if alike["images"].any() and (lost.empty or has_worst_case):
+                metrics[f"val/attack_{role}"] = alike["top1"].min()
         return metrics
 
     def files(self, run: Run) -> dict[str, pd.DataFrame]:
@@ -96,6 +101,7 @@ class Attacks(Section):
 def attack_table(attacked: pd.DataFrame, runs: Sequence[Run] = ()) -> pd.DataFrame:
     columns = condition_columns(attacked) | {
         "images": attacked["images"],
+        "not measured": formatted(attacked["not_measured"].replace(0, None), "{:.0f}"),
         "clean %": per_cent(attacked["reference_top1"]),
         "top-1 % [95%]": with_interval(attacked, "top1"),
         "L∞·255": formatted(attacked["linf"] * 255, "{:.2f}"),
@@ -159,7 +165,7 @@ def _band_places(names: pd.Series) -> pd.Series:
 
 
 def attack_matrices(runs: Sequence[Run]) -> Iterator[Figure]:
-    table = stacked(runs, lambda run: run.attacked)
+    table = stacked(runs, lambda run: run.attacked.dropna(subset="top1"))
     if table["band"].nunique() < 2:
         return
     table["panel"] = describe(table, "attack", "placement", without=["band", "attack_band"])
@@ -199,7 +205,7 @@ def upper_bound(runs: Sequence[Run]) -> Iterator[Finding]:
 
 
 def _has_cheap_attacks(run: Run) -> bool:
-    rows = run.of_family(ATTACK)
+    rows = run.of_family(ATTACK).dropna(subset="top1")
     is_thorough = (rows["attack"] == _THOROUGH).groupby([rows[name] for name in THREAT])
     return not is_thorough.any().all()
 
@@ -237,7 +243,8 @@ def _worst_attack(run: Run) -> Iterator[Finding]:
     )
     alike = ["band", "attack", "placement", "eps", "norm", "steps", "variant"]
     rivals = rows[(rows[alike] == worst[alike]).all(axis=1)].set_index("attack_band", drop=False)
-    inside, outside = run.info.band, str(~Band.parse(run.info.band))
+    own = Band.parse(run.info.band).plain
+    inside, outside = str(own), str(~own)
     if not through and {inside, outside} <= {*rivals.index}:
         yield from _inside_and_outside(run, rivals.loc[[inside, outside]], fallen)
     else:

@@ -5,18 +5,28 @@ from collections.abc import Iterator, Sequence
 import pandas as pd
 
 from lightning_freq.report import charts
-from lightning_freq.report.findings import fall_text, falls, lead_over_guessing
+from lightning_freq.report.findings import (
+    border_share,
+    border_text,
+    fall_text,
+    falls,
+    is_high,
+    lead_over_guessing,
+    periodic,
+)
 from lightning_freq.report.page import Figure, Finding
 from lightning_freq.report.sections.base import Section, accuracy_chart
 from lightning_freq.report.tables import accuracy_columns, for_reading, per_cent, with_interval
 from lightning_freq.results.aggregate import TOP1, clean_key
-from lightning_freq.results.keys import CLEAN, keys_of
+from lightning_freq.results.keys import CLEAN
 from lightning_freq.results.run import Run, stacked
-from lightning_freq.results.statistics import ALPHA, paired
+from lightning_freq.results.statistics import ALPHA, Paired, paired
 from lightning_freq.spectral import Band
 
 _MAY_LOSE = 0.1
 """A band is enough if it keeps all but this share of the model's lead over guessing."""
+_MOSTLY_BORDER = 0.25
+"""From this share of its energy on, a high band is called enough only without its border."""
 _GRADIENT_RING = 15
 
 
@@ -150,21 +160,30 @@ def _gradient_metrics(run: Run) -> dict[str, float]:
 
 def _needed_bands(run: Run) -> Iterator[Finding]:
     others = run.clean[run.clean["band"] != run.info.band]
+    # Where a band's periodic control was measured, that speaks for it.
+    others = others[~others["band"].map(periodic).isin(others["band"])]
     # Of the bands whose loss hurts, the one that takes least away says most.
     fallen = falls(others).sort_values("bins_kept", ascending=False, kind="stable")
-    needs = {}
+    needs, controls = {}, []
     for row in fallen.to_dict("records") if run.info.band == "full" else ():
-        band = Band.parse(row["band"])
+        band = Band.parse(row["band"]).plain
         missing = {
             "low-pass": f"from radius {band.radius:g} up",
             "high-pass": f"below radius {band.radius:g}",
             "band-stop": f"from radius {band.low:g} to {band.high:g}",
         }.get(band.series or "")
         if missing and band.series not in needs:
-            needs[band.series] = f"those {missing} ({band}) it falls {fall_text(row)}"
+            needs[band.series] = f"those {missing} ({row['band']}) it falls {fall_text(row)}"
+            if band.mean_gain and row["band"] == str(band):
+                controls.append(periodic(row["band"]))
     if needs:
         text = "; without ".join(needs.values())
         text = f"The model needs these frequencies, counted in cycles per image: without {text}."
+        if controls:
+            text += (
+                " Removing high frequencies also blurs opposite borders into each other. "
+                f"Measure {' and '.join(controls)} to rule that out as the cause."
+            )
         yield Finding(text, "bands", "needs")
     elif len(fallen):
         worst = others.sort_values("change").iloc[0]
@@ -177,24 +196,53 @@ def _needed_bands(run: Run) -> Iterator[Finding]:
 
 
 def _sufficient_band(run: Run) -> Iterator[Finding]:
+    """The narrowest band that is enough, and any narrower one that may owe that to the border."""
+    enough, of_border = _bands_that_are_enough(run), []
+    for band, pair in enough.items():
+        control = periodic(band)
+        without = paired(run.correct(clean_key(band)), run.correct(clean_key(control)))
+        gets = f"the model gets {pair.second:.1%}, against {pair.first:.1%}"
+        if is_high(band) and without:
+            if control not in enough:
+                of_border.append(
+                    f"Through {band} {gets}, but {without.second:.1%} without the images' border "
+                    f"({control}). So these images do not show that the band itself is enough."
+                )
+        elif is_high(band) and border_share(run, band) >= _MOSTLY_BORDER:
+            of_border.append(
+                f"Through {band} {gets}. But {border_text(run, band)} Measure {control} to learn "
+                "whether the band itself is enough."
+            )
+        else:
+            share = run.clean.set_index("band")["bins_kept"][band]
+            text = f"{band} alone is nearly enough: from {100 * share:.3g}% of the frequency bins"
+            text += f" {gets}."
+            if is_high(band):
+                text += f" {border_text(run, band)} Measure {control} to leave it out."
+            yield Finding(text, "bands", "enough")
+            break
+    if of_border:
+        yield Finding(of_border[0], "bands", "border")
+
+
+def _bands_that_are_enough(run: Run) -> dict[str, Paired]:
     """A test of non-inferiority: few images must not make every band look as good as all."""
     if (lead := lead_over_guessing(run)) is None:
-        return
-    own = run.clean[run.clean["band"] == run.info.band]["bins_kept"].item()
-    narrower = run.clean[run.clean["bins_kept"] < own].sort_values("bins_kept", kind="stable")
-    # A smooth mask weakens the other frequencies without removing them.
-    narrower = narrower.loc[[Band.parse(name).is_projection for name in narrower["band"]]]
-    reference = run.correct(clean_key(run.info.band))
-    for key, share in zip(keys_of(narrower), narrower["bins_kept"], strict=True):
-        pair = paired(reference, run.correct(key), level=1 - ALPHA / len(narrower))
+        return {}
+    shares = run.clean.set_index("band")["bins_kept"].sort_values(kind="stable")
+    narrower = [band for band in shares.index[shares < shares[run.info.band]] if _removes(band)]
+    reference, found = run.correct(clean_key(run.info.band)), {}
+    for band in narrower:
+        pair = paired(reference, run.correct(clean_key(band)), level=1 - ALPHA / len(narrower))
         if pair and pair.change.low > -_MAY_LOSE * lead.change.value:
-            yield Finding(
-                f"{key.band} alone is nearly enough: from {100 * share:.3g}% of the frequency bins "
-                f"the model gets {pair.second:.1%}, against {pair.first:.1%}.",
-                "bands",
-                "enough",
-            )
-            return
+            found[band] = pair
+    return found
+
+
+def _removes(name: str) -> bool:
+    """A smooth mask only weakens the other frequencies, and lp8_periodic keeps the border's."""
+    band = Band.parse(name)
+    return band.plain.is_projection and not (band.is_periodic and band.mean_gain)
 
 
 def _collapse(run: Run) -> Iterator[Finding]:

@@ -58,7 +58,7 @@ class Section:
             )
 
     def figures(self, runs: Sequence[Run]) -> Iterator[Figure]:
-        """The charts and whatever else follows the tables."""
+        """The charts and whatever else follows the tables. The runs may be on different data."""
         for family, rows in self.rows(runs).groupby("family", sort=False):
             names = [text or family for text in describe(rows, without=["run"])]
             table = rows[["run", *TOP1]].assign(condition=names)
@@ -72,6 +72,10 @@ class Section:
 
     def findings(self, run: Run) -> Iterator[Finding]:
         """Sentences for the top of the report, asked for only if the model beats guessing."""
+        return iter(())
+
+    def comparison_figures(self, runs: Sequence[Run]) -> Iterator[Figure]:
+        """Figures that pair two or more runs with the first of them, all on the same data."""
         return iter(())
 
     def comparison_findings(self, runs: Sequence[Run]) -> Iterator[Finding]:
