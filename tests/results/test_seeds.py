@@ -118,7 +118,7 @@ def test_compare_names_the_run_that_shares_no_image():
     run(rows([1, 1], image=["x", "y"])).records.write(Path("other/records.parquet"))
     with pytest.warns(ResultWarning, match="other shares no image"):
         print_comparison(ours, same, Path("other"))
-    with pytest.raises(InputError, match="share no image"):
+    with pytest.raises(InputError, match="shares no image"):
         print_comparison(ours, Path("other"))
     with pytest.raises(InputError, match="only one run"):
         print_comparison(ours)
