@@ -19,17 +19,11 @@ from lightning_freq.paper.outcomes import (
 from lightning_freq.report import charts
 from lightning_freq.report.one_run import examples
 from lightning_freq.report.page import Figure
-from lightning_freq.report.sections.attacks import (
-    STAR_NOTE,
-    attack_matrices,
-    attack_table,
-    budget_curves,
-)
-from lightning_freq.report.sections.base import seed_by_seed
-from lightning_freq.report.tables import accuracy_grid
-from lightning_freq.results.aggregate import TOP1, accuracy_by
+from lightning_freq.report.sections.attacks import STAR_NOTE, attack_matrices, budget_curves
+from lightning_freq.results.aggregate import TOP1
 from lightning_freq.results.keys import WORST_CASE, budget_name, describe, keys_of, sorted_bands
-from lightning_freq.results.run import Pair, Run, paired_table, stacked
+from lightning_freq.results.run import Run, stacked
+from lightning_freq.results.statistics import proportion
 from lightning_freq.spectral import Band
 from lightning_freq.spectral.masks import EqualRing, RandomMask
 
@@ -42,11 +36,10 @@ def draw(groups: Mapping[str, Sequence[Run]]) -> Iterator[Figure]:
     yield from _claim_on_rings(attacked, views, rings, adaptive)
     if attacked:
         yield from _by_band(attacked)
-        yield from _against_the_lowest_band(attacked)
         yield from budget_curves(attacked)
         yield from examples(attacked)
     if views:
-        yield from seed_by_seed(_low_frequency_images, views)
+        yield from _low_frequency_images(views)
         yield from attack_matrices(views)
 
 
@@ -95,10 +88,7 @@ def _adaptive_attack(name: str, run: Run | None, group: str, budget: str) -> Ite
 
 
 def _claim_on_rings(
-    attacked: Sequence[Run],
-    views: Sequence[Run],
-    rings: Sequence[Run],
-    adaptive: Sequence[Run],
+    attacked: Sequence[Run], views: Sequence[Run], rings: Sequence[Run], adaptive: Sequence[Run]
 ) -> Iterator[Figure]:
     rows = [row for run in attacked for row in _rings_of_one_width(run, named(views, run.name))]
     for name in names(attacked, rings):
@@ -116,7 +106,7 @@ def _claim_on_rings(
 
 
 def _rings_of_one_width(run: Run, views: Run | None) -> Iterator[Row]:
-    rings = [band for band in _attack_bands(run, "fpgd_l") if Band.parse(band).kind == "bp"]
+    rings = [band for band in _fpgd_l_bands(run) if Band.parse(band).kind == "bp"]
     if views is None or not rings:
         return
     chosen = _classified_by(views, papers_low_band(views))
@@ -130,7 +120,7 @@ def _rings_of_one_width(run: Run, views: Run | None) -> Iterator[Row]:
 def _rings_of_equal_bins(name: str, run: Run | None, filtered: Run | None) -> list[Row]:
     statistic = "rings of equally many bins"
     whole = Row(name, CONTROLLED, statistic)
-    if run is None or len(rings := _attack_bands(run, "fpgd_l")) < 2:
+    if run is None or len(rings := _fpgd_l_bands(run)) < 2:
         return [whole.lacking("rings")]
     if filtered is None or not _low_bands(filtered):
         return [whole.lacking("adaptive")]
@@ -169,8 +159,8 @@ def _hold_equally_many_bins(listed: Sequence[str]) -> bool:
     return rings == bands and len(wholes) == 1 and rings[0].place == 1
 
 
-def _attack_bands(run: Run, attack: str) -> list[str]:
-    return sorted_bands(run.attacked.loc[run.attacked["attack"] == attack, "attack_band"])
+def _fpgd_l_bands(run: Run) -> list[str]:
+    return sorted_bands(run.attacked.loc[run.attacked["attack"] == "fpgd_l", "attack_band"])
 
 
 def _classified_by(run: Run, low: str) -> pd.DataFrame:
@@ -191,48 +181,15 @@ def _by_band(runs: Sequence[Run]) -> Iterator[Figure]:
     shown = least[["run", *TOP1, "attack_band"]].assign(
         attack=describe(least, "attack", without=["run", "attack_band"])
     )
-    results = stacked(runs, lambda run: run.attacked)
     yield Figure(
         "attack-bands",
         "Accuracy under an attack in each band",
         f"Top-1 at {budget_name(eps, norm)}, with 95% intervals. fpgd leaks out of "
-        "its band, and fpgd_l goes past ε. Only strict keeps to both.",
+        "its band, and fpgd_l goes past ε. Only strict keeps to both. The table of the attack runs "
+        "gives each one's size and leak.",
         shown,
         charts.dots(shown, "attack_band", colour="attack", facet="run"),
     )
-    yield Figure(
-        "summary",
-        "Size and leak of each attack",
-        "L∞ is the largest change of a pixel. It can be below ε, since an attack stops once it has "
-        "fooled an image. The leak is the mean share of a perturbation's energy outside the "
-        "attack band.",
-        attack_table(results).drop(columns=["band", "placement"]),
-        numbers=results,
-    )
-
-
-def _against_the_lowest_band(runs: Sequence[Run]) -> Iterator[Figure]:
-    table = paired_table(runs, _rings_beside_the_lowest)
-    if len(table):
-        table["model, attack"] = table["run"] + ", " + table["attack"]
-        yield Figure(
-            "summary-rings",
-            "Each ring against the lowest one",
-            "Top-1 under an attack in one band-pass band, minus top-1 under the same attack in the "
-            "lowest. Below zero, the higher band harms more. In points, paired on the same images, "
-            "with 95% intervals that are not corrected for their number. The rings differ in "
-            "their bins too.",
-            accuracy_grid(table, "model, attack", "bands", "change"),
-            numbers=table.drop(columns="model, attack"),
-        )
-
-
-def _rings_beside_the_lowest(run: Run) -> Iterator[Pair]:
-    for attack in run.attacked["attack"].unique():
-        rings = [band for band in _attack_bands(run, attack) if Band.parse(band).kind == "bp"]
-        for ring in rings[1:]:
-            cells = {"attack": attack, "bands": f"{ring} − {rings[0]}"}
-            yield cells, right_under(run, attack, rings[0]), right_under(run, attack, ring)
 
 
 def _low_frequency_images(runs: Sequence[Run]) -> Iterator[Figure]:
@@ -251,11 +208,12 @@ def _low_frequency_images(runs: Sequence[Run]) -> Iterator[Figure]:
 
 def _seen_through_each_filter(run: Run) -> pd.DataFrame:
     chosen = _classified_by(run, papers_low_band(run))
-    images = chosen.index[chosen.all(axis=1)]
-    cells = run.attacked[run.attacked["attack"] == "fpgd_l"]
-    parts = []
-    for cell in cells.drop_duplicates(["band", "attack_band"]).to_dict("records"):
-        records = run.under(cell["band"], "fpgd_l", attack_band=cell["attack_band"])
-        accuracy = accuracy_by(records[records.index.isin(images)], ["band", "attack_band"])
-        parts.append(accuracy.drop(columns="correct").assign(note=cell["note"]))
-    return pd.concat(parts) if parts else pd.DataFrame()
+    cells = run.attacked[run.attacked["attack"] == "fpgd_l"].drop_duplicates(
+        ["band", "attack_band"]
+    )
+    rows = []
+    for key, note in zip(keys_of(cells), cells["note"], strict=True):
+        if len(right := run.correct(key).where(chosen).dropna(how="all")):
+            row = {"band": key.band, "attack_band": key.attack_band, "images": len(right)}
+            rows.append(row | proportion(right).columns("top1") | {"note": note})
+    return pd.DataFrame(rows)

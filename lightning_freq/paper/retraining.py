@@ -26,7 +26,7 @@ from lightning_freq.report.tables import accuracy_grid
 from lightning_freq.results.aggregate import TOP1
 from lightning_freq.results.classes import COLLAPSED
 from lightning_freq.results.keys import CLEAN, Key, band_order, budget_name
-from lightning_freq.results.run import Pair, Run, paired_table, stacked
+from lightning_freq.results.run import Run, stacked
 from lightning_freq.results.statistics import LEVEL, Estimate, proportion
 from lightning_freq.spectral import Band
 from lightning_freq.spectral.masks import EqualRing, Ring
@@ -259,29 +259,8 @@ def _robustness(runs: Sequence[Run]) -> Iterator[Figure]:
     yield Figure(
         "summary-attacks", "Attacks inside and outside each band", caption, grid, numbers=table
     )
-    if standard is not None:
-        yield from _change([run for run in runs if run is not standard], standard)
     chart = charts.dots(table, "band", colour="attack", facet="model", x_title="band")
     yield Figure("attacks", "Accuracy under each attack", caption, table, chart)
-
-
-def _change(runs: Sequence[Run], standard: Run) -> Iterator[Figure]:
-    def pairs(run: Run) -> Iterator[Pair]:
-        before = _around_band(standard, run.info.band)
-        for name, after in _around_band(run, run.info.band).items():
-            if name in before:
-                yield {"band": run.info.band, "attack": name}, before[name], after
-
-    if len(table := paired_table(runs, pairs)):
-        yield Figure(
-            "summary-paired",
-            "Retrained minus standard, under each attack",
-            "In points, paired on the same images, with 95% intervals. A retrained model that is "
-            "lower with no attack carries that gap into the other columns, so this table does not "
-            "say which is more robust.",
-            accuracy_grid(table, "band", "attack", "change"),
-            numbers=table,
-        )
 
 
 def _around_band(run: Run, band_name: str) -> dict[str, pd.DataFrame]:

@@ -101,7 +101,7 @@ def _worst_case(runs: Sequence[Run]) -> Iterator[Figure]:
         accuracy_grid(table, "run", "input"),
         numbers=table[["run", "input", *TOP1, "note"]],
     )
-    if len(changes := paired_table(runs[1:], partial(_beside, runs[0]))):
+    if len(changes := paired_table(runs[1:], partial(_beside, runs[0]), pool_seeds=True)):
         yield Figure(
             "summary-change",
             f"Change from {runs[0].name}",

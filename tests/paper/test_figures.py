@@ -44,23 +44,7 @@ def test_table_1_takes_each_cell_from_the_right_model_and_attack_band():
     assert [cells["retrained, F∈-PGD"], cells["retrained, F∉-PGD"]] == ["20.0", "30.0"]
     assert [cells["standard, F∈-PGD"], cells["standard, F∉-PGD"]] == ["50.0", "5.0 "]
     assert [cells["retrained, no attack"], cells["standard, no attack"]] == ["70.0", "90.0"]
-    (change,) = figures["summary-paired"].to_dict("records")
-    changes = [change[name][:5] for name in ("no attack", "F∈-PGD", "F∉-PGD")]
-    assert changes == ["-20.0", "-30.0", "+25.0"]
-
-
-def test_each_ring_is_set_against_the_lowest_image_by_image():
-    survivors = {"full": first(0), "bp105-120": ~first(100), "bp15-30": first(100)}
-    survivors |= {"bp30-45": first(60), "bp45-60": first(100)}
-    model = run(rows(first(200)), *(rows(r, "full", "fpgd_l", b) for b, r in survivors.items()))
-    figures = {figure.name: figure.table for figure in attacks.draw({"attack": [model]})}
-    # Agresti and Min: ±1.96 √(disagreements + 1) / 202 where the two are level.
-    assert figures["summary-rings"].iloc[0].to_dict() == {
-        "model, attack": "model, fpgd_l",
-        "bp30-45 − bp15-30": "-20.0 [-25.4, -14.2]",
-        "bp45-60 − bp15-30": "+0.0 [-1.0, +1.0]",
-        "bp105-120 − bp15-30": "+0.0 [-13.8, +13.8]",
-    }
+    assert figures["claim-retrained"]["estimate [95%]"][0].startswith("-30.0")
 
 
 def test_defences_are_compared_by_the_worst_case_for_each_image():
@@ -81,3 +65,15 @@ def test_defences_are_compared_by_the_worst_case_for_each_image():
     assert [cell[:4] for cell in levels.iloc[1, 1:]] == ["80.0", "25.0"]
     assert changes["run"].tolist() == ["defended"]
     assert [cell[:5] for cell in changes.iloc[0, 1:]] == ["-10.0", "+15.0"]
+
+
+def test_figure_8_takes_only_the_images_that_low_frequencies_classify():
+    survivors = {"full": first(10) | ~first(100), "lp30": first(80)}
+    attacked = (
+        rows(right, band, "fpgd_l", "bp0-15", placement="filter_last")
+        for band, right in survivors.items()
+    )
+    model = run(rows(first(200)), rows(first(100), "lp30"), *attacked)
+    figures = {figure.name: figure.table for figure in attacks.draw({"views": [model]})}
+    top1 = figures["low-frequency-images"].set_index("band")["top1"]
+    assert top1.to_dict() == {"full": 0.1, "lp30": 0.8}
