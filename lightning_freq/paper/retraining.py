@@ -21,6 +21,7 @@ from lightning_freq.paper.outcomes import (
     standard_model,
 )
 from lightning_freq.report import charts
+from lightning_freq.report.findings import border_share
 from lightning_freq.report.page import Figure
 from lightning_freq.report.tables import accuracy_grid
 from lightning_freq.results.aggregate import TOP1
@@ -95,7 +96,7 @@ def _reaches_past_the_papers(run: Run) -> bool:
 
 
 def _border(run: Run) -> str:
-    share = run.clean.loc[run.clean["band"] == run.info.band, "border_share"].mean()
+    share = border_share(run, run.info.band)
     return "" if pd.isna(share) else f"The images' border is {share:.0%} of the ring's energy."
 
 

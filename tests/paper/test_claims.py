@@ -22,7 +22,8 @@ def claim_1(*runs, **groups):
 
 
 def test_a_rings_share_of_the_lead_stands_beside_its_top1_and_the_papers_figure():
-    ring = run(rows(first(100), "bp15-30", border_share=0.4), name="bp15-30", band="bp15-30")
+    records = rows(first(100), "bp15-30", energy_kept=0.1, border_share=0.4)
+    ring = run(records, name="bp15-30", band="bp15-30")
     figure = claim_1(trained_on("full", first(180)), ring)
     top1, share = estimate(figure, "paper's", statistic="top-1"), estimate(figure, "controlled")
     assert (top1["value"], top1["paper"]) == (0.5, "over 50")
