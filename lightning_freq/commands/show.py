@@ -3,16 +3,20 @@
 from dataclasses import replace
 from pathlib import Path
 
+import pyarrow as pa
 import torch
 
 from lightning_freq.attacks.forward import predict
 from lightning_freq.commands.inputs import crop_for, prepare_model
 from lightning_freq.config import Config
 from lightning_freq.data.batches import to_pixels
+from lightning_freq.data.checks import refuse_lossy_reading
 from lightning_freq.data.classes import readable
+from lightning_freq.data.config import DataConfig
 from lightning_freq.data.datamodule import DEFAULT_SIZE
-from lightning_freq.data.decode import decode
-from lightning_freq.data.transforms import SMALL_SIDES, CenterCrop
+from lightning_freq.data.image_set import ImageSet
+from lightning_freq.data.readers import FileReader
+from lightning_freq.data.transforms import CenterCrop, evaluation_crop, small_side
 from lightning_freq.errors import InputError
 from lightning_freq.evaluation.conditions import (
     Condition,
@@ -25,6 +29,7 @@ from lightning_freq.evaluation.config import AttackConfig
 from lightning_freq.evaluation.examples import draw_conditions
 from lightning_freq.evaluation.perturbations import parse
 from lightning_freq.models.classifier import with_channels
+from lightning_freq.models.load import load_configured
 from lightning_freq.report import pictures
 from lightning_freq.spectral import IMAGENET_MEAN, Band, BandFilter
 
@@ -37,18 +42,23 @@ def show(path: Path, config: Config) -> Path:
     out = Path(config.out or f"{path.stem}-bands.png").expanduser()
     if out.suffix.lower() != ".png" or out.resolve() == path.resolve():
         raise InputError(f"out={out}: expected a file that ends in .png, and not the image itself.")
-    image = decode(path, path)
-    model, fill, band = None, IMAGENET_MEAN, Band.parse(config.band or "full")
-    small_side = min(image.size) if min(image.size) in SMALL_SIDES else None
-    crop = CenterCrop(config.data.size or small_side or DEFAULT_SIZE)
+    data, model = config.data, None
+    fill, band = IMAGENET_MEAN, Band.parse(config.band or "full")
+    own_size = (
+        small_side(_as_image_set(path, data)) if data.augmentation != "resized_crop" else None
+    )
+    usual = CenterCrop(data.size or own_size or DEFAULT_SIZE)
     if config.model.name or config.model.checkpoint:
-        model = prepare_model(config, torch.device("cpu"))
+        loaded = load_configured(config.model, data.size, lambda: usual.size)
+        model = prepare_model(config, torch.device("cpu"), loaded)
         spec = model.spec
-        crop, fill, band = crop_for(spec), spec.fill_for(), Band.parse(spec.band)  # type: ignore[assignment]
-    if config.data.crop_pct or crop.size == small_side:
-        # As in `eval`, a small image is not resampled, since that would change its spectrum.
-        crop = replace(crop, crop_pct=config.data.crop_pct or 1.0)
-    pixels = to_pixels(crop(image))[None]
+        usual, fill, band = crop_for(spec), spec.fill_for(), Band.parse(spec.band)  # type: ignore[assignment]
+        data = data.with_defaults(spec.reading)
+    images = _as_image_set(path, data)
+    refuse_lossy_reading([images.survey], data)
+    # A preset may name the demo, whose own crop is not for a file.
+    crop = evaluation_crop(replace(data, builtin=None), images, usual)
+    pixels = to_pixels(crop(images.read(path.name)))[None]
     if model is not None and model.spec.grey:
         pixels = with_channels(pixels, 1)
     conditions = _conditions(config, band, crop.size, attacked=model is not None)
@@ -63,13 +73,19 @@ def show(path: Path, config: Config) -> Path:
     return out
 
 
+def _as_image_set(path: Path, config: DataConfig) -> ImageSet:
+    """A set of one image, so that it is read and sized by the rules of `eval`."""
+    reader = FileReader(config, path.parent)
+    return ImageSet.of(pa.array([path.name]), pa.array(["0"]), reader, DataConfig())
+
+
 def _conditions(config: Config, band: Band, size: int, *, attacked: bool) -> list[Condition]:
     attack, shape = config.attack, (size, size)
     if not attacked:
         attack = AttackConfig()
     elif attack.method is None:
         attack = replace(attack, method=["fpgd", "fpgd_l", "strict"])
-    if str(band) == "full" and attack.bands == AttackConfig().bands:
+    if str(band) == "full" and not attack.is_set("bands"):
         attack = replace(attack, bands=list(map(str, suited_bands(_ATTACK_BANDS, shape))))
     settings = replace(config.eval, bands=config.eval.bands or list(map(str, default_bands(shape))))
     conditions = evaluation_conditions(band, shape, settings, attack, config.seed)

@@ -26,6 +26,7 @@ class Loaded(NamedTuple):
     """One image or, once collated, a batch of them."""
 
     pixels: Tensor
+    """uint8 or, where the data is finer than that, float32 in [0, 1]."""
     labels: Any
     ids: Any
     damage: Any
@@ -60,15 +61,15 @@ class CroppedImages(Dataset[Loaded]):
 
     def __getitems__(self, keys: Sequence[Key]) -> list[Loaded]:
         """The same as one by one. Images in an array skip Pillow, which is most of the cost."""
-        read, crop = self.images.read, self.crop
+        reader, crop = self.images.reader, self.crop
         is_whole = isinstance(crop, CenterCrop) and crop.crop_pct == 1
-        is_in_memory = isinstance(read, ArrayReader) and read.holds_rgb(self.size)
+        is_in_memory = isinstance(reader, ArrayReader) and reader.holds_rgb(self.size)
         if not (is_in_memory and (is_whole or isinstance(crop, PadCrop))):
-            return [self[key] for key in keys]
+            return _of_one_type([self[key] for key in keys])
         indices, generators = zip(*map(self._index_and_generator, keys), strict=True)
         images = self.images.take(np.array(indices))
         ids = images.ids.to_pylist()
-        levels = cast(ArrayReader, read).rgb(ids)
+        levels = cast(ArrayReader, reader).rgb(ids)
         pixels = (
             crop.each(levels, generators) if isinstance(crop, PadCrop) else torch.tensor(levels)
         )
@@ -88,6 +89,13 @@ class CroppedImages(Dataset[Loaded]):
         return Loaded(pixels.contiguous(), label, name, damage, generator.random())
 
 
+def _of_one_type(batch: list[Loaded]) -> list[Loaded]:
+    """Stacking uint8 with floats would leave its levels on a scale of 255."""
+    if len({one.pixels.dtype for one in batch}) < 2:
+        return batch
+    return [one._replace(pixels=to_pixels(one.pixels)) for one in batch]
+
+
 def refuse_damage(damage: Sequence[str]) -> None:
     if found := next(filter(None, damage), None):
         raise DamagedImage(
@@ -96,8 +104,8 @@ def refuse_damage(damage: Sequence[str]) -> None:
 
 
 def to_pixels(levels: Tensor) -> Tensor:
-    """uint8 to float32 in [0, 1]."""
-    return levels.float().div_(255)
+    """float32 in [0, 1], from uint8 or from floats that are pixels already."""
+    return levels if levels.is_floating_point() else levels.float().div_(255)
 
 
 def default_workers(processes: int, on_cpu: bool) -> int:

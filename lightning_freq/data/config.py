@@ -6,8 +6,6 @@ from lightning_freq.effects import ByContent, NoEffect, TrainingOnly
 from lightning_freq.errors import check_choice, check_range
 from lightning_freq.parsing import Section
 
-USUAL_MIN_CROP_AREA = 0.08
-
 
 @dataclass(frozen=True)
 class DataConfig(Section):
@@ -18,39 +16,49 @@ class DataConfig(Section):
     labels: ByContent[str | None] = None
     """A label file, for images that are not in class folders."""
     file_column: ByContent[str | None] = None
-    """The label file's column of file names. Needed when it has more than two columns."""
+    """The label file's column of file names: its title, or its number from 1."""
     label_column: ByContent[str | None] = None
-    """The label file's column of labels."""
+    """The label file's column of labels: its title, or its number from 1."""
     first_label: ByContent[int] = 0
     """The number of the first class, where classes are numbers: 0 or 1."""
     class_map: ByContent[str | None] = None
     """For `eval`: a table of two columns, a class of the data and the model's output for it."""
+    class_order: ByContent[str | None] = None
+    """For `eval`: the order of the model's outputs, as `imagenet`, `numeric` or `text`."""
     size: int | None = None
     """The side of the images. In `train`, 224 or that of small images; in `eval`, the model's."""
     batch_size: TrainingOnly[int | None] = None
     """Images in a batch, over all processes. By default 512 in `train`; 64 a process in `eval`."""
     workers: NoEffect[int | None] = None
     """Loader workers for each process. By default up to 8, as the cores allow."""
-    min_crop_area: TrainingOnly[float] = USUAL_MIN_CROP_AREA
-    """The smallest share of an image that a resized training crop covers."""
+    min_crop_area: TrainingOnly[float | None] = None
+    """The smallest share of an image that a resized training crop covers. By default 0.08."""
     val_fraction: TrainingOnly[float] = 0.1
     """The share of each class that `train` holds out when the data has no validation split."""
     skip_damaged: NoEffect[bool] = False
     """Leave out and count the images that cannot be read. By default one stops the run."""
     seed: int = 0
     """Seeds the hold-out split and the evaluation subsets."""
+    subsets: str = "proportional"
+    """A limit keeps the classes' proportions, or with `balanced` takes as many of each class."""
     crop_pct: float | None = None
     """The share of the short side that the evaluation crop keeps. By default the model's own."""
     augmentation: TrainingOnly[str] = "auto"
-    """`resized_crop`, or `pad_crop`, which does not resample. `auto` is that for small images."""
+    """`resized_crop` or `pad_crop`. `auto` is `pad_crop` for images that have the model's size."""
+    padding: TrainingOnly[str] = "reflect"
+    """What `pad_crop` puts round an image: `reflect` for its mirror image, or `black`."""
+    flip: TrainingOnly[bool] = True
+    """Mirror half of the training images. Turn it off for classes that a mirror changes."""
     train_split: ByContent[str | None] = None
     """The folder or split that holds the training images. `.` says that there are no splits."""
     val_split: ByContent[str | None] = None
     """The folder or split that holds the validation images."""
     bit_depth: int | None = None
-    """How many bits of a 16-bit image hold its values, such as 10 or 12. By default all."""
-    alpha: str = "drop"
-    """Transparency: `drop` it, lay the image on `white` or `black`, or use `only` the alpha."""
+    """How many bits of a 16-bit image hold its values. Needed if they use at most 14."""
+    alpha: str | None = None
+    """For transparent images: `drop` the alpha, lay them on `white` or `black`, or `only` alpha."""
+    quantise: bool = False
+    """Round float arrays and 16-bit images to 8 bits. By default they keep their precision."""
 
     def __post_init__(self, given: frozenset[str]) -> None:
         super().__post_init__(given)
@@ -68,7 +76,12 @@ class DataConfig(Section):
         check_range("data.crop_pct", self.crop_pct, 0.1, 1)
         check_choice("data.augmentation", self.augmentation, ("auto", "resized_crop", "pad_crop"))
         check_range("data.bit_depth", self.bit_depth, 8, 16)
-        check_choice("data.alpha", self.alpha, ("drop", "white", "black", "only"))
+        check_choice("data.subsets", self.subsets, ("proportional", "balanced"))
+        check_choice("data.padding", self.padding, ("reflect", "black"))
+        if self.alpha is not None:
+            check_choice("data.alpha", self.alpha, ("drop", "white", "black", "only"))
+        if self.class_order is not None:
+            check_choice("data.class_order", self.class_order, ("imagenet", "numeric", "text"))
 
     def with_defaults(self, settings: Mapping[str, Any]) -> Self:
         """With these settings in the place of those that the user has not set."""

@@ -2,23 +2,38 @@
 
 import hashlib
 import zlib
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
+from functools import cached_property
+from typing import Self
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
-from PIL import Image
 
-from lightning_freq.data.decode import DamagedImage
+from lightning_freq.data.classes import Naming, encode_labels
+from lightning_freq.data.config import DataConfig
+from lightning_freq.data.decode import Picture
+from lightning_freq.data.readers import ImageReader, Survey, in_threads
 from lightning_freq.errors import InputError, quoted
 
+MAX_CHECKSUMS = 65_536
+TRAINING_BYTES, MEASURED_BYTES = 1_000_000_000, 8_000_000_000
 _ROWS_AT_ONCE = 1 << 16
-_SAMPLES = 16
+_SAMPLES = 32
+
+
+@dataclass(frozen=True)
+class _WholeSplit:
+    """Every part of a split shares one survey, so that a subset is read and cropped like all."""
+
+    ids: pa.Array
+    reader: ImageReader
+
+    @cached_property
+    def survey(self) -> Survey:
+        return self.reader.survey(self.ids)
 
 
 @dataclass(frozen=True)
@@ -30,15 +45,53 @@ class ImageSet:
     labels: np.ndarray
     """Each image's position in `classes`."""
     classes: tuple[str, ...]
-    read: Callable[[str], Image.Image]
-    """Decodes the image with this id to 8-bit RGB."""
-    stored: Callable[[str], bytes] = str.encode
-    """The image as it is stored. A generated one is known by its id alone."""
+    naming: Naming
+    whole: _WholeSplit
+    balanced: bool = False
+    """Whether a subset has as many images of each class, and not the classes' proportions."""
     is_validation: bool = False
     """Whether the data itself sets these images apart, so that no split was drawn."""
 
+    @classmethod
+    def of(
+        cls,
+        ids: pa.Array,
+        labels: pa.Array,
+        reader: ImageReader,
+        config: DataConfig,
+        *,
+        stored_order: Sequence[str] = (),
+        in_folders: bool = False,
+    ) -> Self:
+        """A split, from each image's id and the name of its class. See `Naming` for the rest."""
+        codes, classes, written = encode_labels(labels, config.first_label)
+        naming = Naming(written, tuple(stored_order), in_folders)
+        whole = _WholeSplit(ids, reader)
+        return cls(ids, codes, classes, naming, whole, config.subsets == "balanced")
+
     def __len__(self) -> int:
         return len(self.labels)
+
+    @property
+    def reader(self) -> ImageReader:
+        return self.whole.reader
+
+    @property
+    def survey(self) -> Survey:
+        """Of the whole split that these images were taken from."""
+        return self.whole.survey
+
+    def read(self, image: str) -> Picture:
+        return self.reader.read(image)
+
+    def stored(self, image: str) -> bytes:
+        return self.reader.stored(image)
+
+    def sample(self) -> list[str]:
+        """The ids of a few evenly spaced images of the whole split."""
+        ids = self.whole.ids
+        rows = np.linspace(0, len(ids) - 1, min(_SAMPLES, len(ids))).astype(int)
+        return list(ids.take(rows).to_pylist())
 
     def take(self, rows: np.ndarray) -> "ImageSet":
         return replace(self, ids=self.ids.take(rows), labels=self.labels[rows])
@@ -46,22 +99,27 @@ class ImageSet:
     def relabel(self, outputs: Sequence[int], classes: Sequence[str]) -> "ImageSet":
         """The same images, with class i now at position `outputs[i]` of `classes`."""
         labels = np.asarray(outputs, dtype=np.int32)[self.labels]
-        return replace(self, labels=labels, classes=tuple(classes))
+        return replace(self, labels=labels, classes=tuple(classes), naming=Naming(tuple(classes)))
 
     def subset(self, seed: int, limit: int | None = None) -> "ImageSet":
-        """The images in an order of which every prefix is a seeded, class-balanced subset."""
-        return self.take(subset_order(self.labels, self._lots(seed))[:limit])
+        """The images in an order of which every prefix is a fair, seeded subset."""
+        order = subset_order(self.labels, self._keys(seed), balanced=self.balanced)
+        return self.take(order[:limit])
+
+    def lone_classes(self) -> list[str]:
+        """The classes that have one image, and so cannot be split."""
+        return [self.classes[label] for label in np.flatnonzero(np.bincount(self.labels) == 1)]
 
     def split(self, val_fraction: float, seed: int) -> tuple["ImageSet", "ImageSet"]:
         """A seeded, stratified split that leaves each class on both sides."""
         counts = np.bincount(self.labels, minlength=len(self.classes))
-        if single := [name for name, count in zip(self.classes, counts, strict=True) if count == 1]:
+        if single := self.lone_classes():
             raise InputError(
                 f"the data has no validation split, and class {quoted(single)} has one image, too "
                 "few to split. Add images, or give train and val folders."
             )
         held_out = np.clip(np.round(counts * val_fraction), 1, counts - 1)
-        is_val = _rank_in_class(self.labels, self._lots(seed)) < held_out[self.labels]
+        is_val = _rank_in_group(self.labels, self._keys(seed)) < held_out[self.labels]
         return self.take(np.flatnonzero(~is_val)), self.take(np.flatnonzero(is_val))
 
     def fingerprint(self) -> str:
@@ -73,10 +131,10 @@ class ImageSet:
 
     def checksums(self) -> list[int]:
         """Of a few evenly spaced files, to tell apart data sets that share all their names."""
-        rows = np.linspace(0, len(self) - 1, _SAMPLES).astype(int)
+        rows = np.linspace(0, len(self) - 1, 16).astype(int)
         return [zlib.crc32(self.stored(name)) for name in self.ids.take(rows).to_pylist()]
 
-    def _lots(self, seed: int) -> np.ndarray:
+    def _keys(self, seed: int) -> np.ndarray:
         """Drawn from the bare file name, so that every layout of the data gives one subset."""
         stems = (pc.replace_substring_regex(ids, r"^.*/|\.[^./]*$", "") for ids in self._slices())
         return np.concatenate([hash_keys(stem.to_pylist(), seed) for stem in stems])
@@ -86,67 +144,52 @@ class ImageSet:
             yield self.ids.slice(start, _ROWS_AT_ONCE)
 
 
-class Source(Protocol):
-    """A data set as it is stored. Data without a validation split is all in `train`."""
-
-    def train(self) -> ImageSet | None: ...
-
-    def val(self) -> ImageSet | None: ...
-
-    def describe(self) -> str:
-        """Which of its parts are taken as what."""
-
-
 def hash_keys(names: Sequence[str], seed: int) -> np.ndarray:
     """A pseudo-random number for each name, which depends on that name and the seed alone."""
     return pd.util.hash_array(np.array(names, dtype=object), hash_key=f"{seed:016x}")
 
 
-def subset_order(labels: np.ndarray, lots: np.ndarray) -> np.ndarray:
-    """One image of each class, then a second of each, and so on."""
-    return np.lexsort((lots, _rank_in_class(labels, lots)))
+def subset_order(labels: np.ndarray, keys: np.ndarray, *, balanced: bool = False) -> np.ndarray:
+    """An order in which every prefix has the classes' proportions. `keys` are pseudo-random.
+
+    The image of rank r in a class of n stands at (r + u) / n, so each class is spread evenly. The
+    offsets u cover (0, 1) evenly among the classes of one size, and among the sizes. A long tail
+    of small classes therefore has its share of a short prefix too.
+
+    With `balanced`, it is one image of each class, then a second of each, and so on. For classes
+    of one size the two orders are the same.
+    """
+    rank = _rank_in_group(labels, keys)
+    if balanced:
+        return np.lexsort((keys, rank))
+    _, label, counts = np.unique(labels, return_inverse=True, return_counts=True)
+    sizes, size_of_class, peers = np.unique(counts, return_inverse=True, return_counts=True)
+    group = size_of_class[label]
+    place = _rank_in_group(group * len(labels) + rank, keys)
+    # The low bits of the keys play no part in the ranks, so they can shuffle the sizes.
+    draws = np.bincount(group, keys % 1024) % 1024
+    shift = (draws.argsort(kind="stable").argsort() + 0.5) / len(sizes)
+    offset = (place + shift[group]) / peers[group]
+    return np.lexsort((keys, (rank + offset) / sizes[group]))
 
 
-def _rank_in_class(labels: np.ndarray, lots: np.ndarray) -> np.ndarray:
-    order = np.lexsort((lots, labels))
-    ordered = labels[order]
-    rank = np.empty(len(labels), dtype=np.int64)
-    rank[order] = np.arange(len(labels)) - np.searchsorted(ordered, ordered)
+def _rank_in_group(groups: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    order = np.lexsort((keys, groups))
+    ordered = groups[order]
+    rank = np.empty(len(groups), dtype=np.int64)
+    rank[order] = np.arange(len(groups)) - np.searchsorted(ordered, ordered)
     return rank
-
-
-_IMAGES = 32
-
-
-def sample(images: ImageSet) -> Iterator[Image.Image]:
-    """Evenly spaced images. A damaged one is left for the run to report."""
-    rows = np.linspace(0, len(images) - 1, min(_IMAGES, len(images))).astype(int)
-    for name in images.ids.take(rows).to_pylist():
-        with suppress(DamagedImage):
-            yield images.read(name)
-
-
-MAX_FOLLOWED = 65_536
-TRAINING_BYTES, MEASURED_BYTES = 1_000_000_000, 8_000_000_000
-_SIZE_SAMPLES = 32
-# Threads wait for a network file system together, and hashing lets go of the interpreter.
-_THREADS, _IMAGES_A_TASK = 8, 256
 
 
 def ids_to_checksum(images: ImageSet, budget: int) -> list[str]:
     """The ids whose content is checked at each start: all, or as many as `budget` bytes hold."""
-    sizes = [len(images.stored(name)) for name in _evenly(images, _SIZE_SAMPLES)]
-    return _evenly(images, min(MAX_FOLLOWED, budget * len(sizes) // max(1, sum(sizes))))
+    sizes = [len(images.stored(name)) for name in _evenly(images, _SAMPLES)]
+    return _evenly(images, min(MAX_CHECKSUMS, budget * len(sizes) // max(1, sum(sizes))))
 
 
 def checksums(images: ImageSet, ids: Sequence[str]) -> np.ndarray:
-    def of_part(start: int) -> bytes:
-        part = ids[start : start + _IMAGES_A_TASK]
-        return b"".join(hashlib.sha256(images.stored(name)).digest()[:8] for name in part)
-
-    with ThreadPoolExecutor(_THREADS) as pool:
-        digests = b"".join(pool.map(of_part, range(0, len(ids), _IMAGES_A_TASK)))
-    return np.frombuffer(digests, "<i8")
+    digests = in_threads(lambda name: hashlib.sha256(images.stored(name)).digest()[:8], ids)
+    return np.frombuffer(b"".join(digests), "<i8")
 
 
 def _evenly(images: ImageSet, count: int) -> list[str]:

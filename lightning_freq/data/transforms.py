@@ -11,20 +11,39 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
 from torch import Tensor
 from torch.nn import functional as F
 
-from lightning_freq.data.config import USUAL_MIN_CROP_AREA, DataConfig
-from lightning_freq.data.image_set import ImageSet, sample
+from lightning_freq.data.config import DataConfig
+from lightning_freq.data.decode import Picture, size_of
+from lightning_freq.data.image_set import ImageSet
+from lightning_freq.models.classifier import RECIPE_CROP_PCT
 
-Crop = Callable[[Image.Image, np.random.Generator], Tensor]
-RECIPE_CROP_PCT = 224 / 232
+Crop = Callable[[Picture, np.random.Generator], Tensor]
+"""Gives 3×S×S, as uint8 or as float32 in [0, 1], whichever the picture has."""
+SMALL_SIDES = range(8, 97)
+_NEARLY_ALL = 0.9
+_USUAL_MIN_AREA = 0.08
 _ASPECT_RATIOS = (3 / 4, 4 / 3)
 
 
-def _tensor(image: Image.Image) -> Tensor:
+def _tensor(image: Picture) -> Tensor:
     return torch.from_numpy(np.array(image)).permute(2, 0, 1)
+
+
+def _resized(
+    image: Picture,
+    size: tuple[int, int],
+    interpolation: str,
+    box: tuple[float, float, float, float] | None = None,
+) -> Picture:
+    resample = Image.Resampling[interpolation.upper()]
+    if isinstance(image, Image.Image):
+        return image.resize(size, resample, box)
+    # Pillow holds floats only in one channel.
+    planes = [Image.fromarray(image[..., c]).resize(size, resample, box) for c in range(3)]
+    return np.stack([np.asarray(plane) for plane in planes], -1).clip(0, 1)
 
 
 @dataclass(frozen=True)
@@ -37,18 +56,21 @@ class CenterCrop:
     squash: bool = False
     """Resize both sides, and so change the aspect ratio."""
 
-    def __call__(self, image: Image.Image, _generator: object = None) -> Tensor:
+    def __call__(self, image: Picture, _generator: object = None) -> Tensor:
+        # Resizing only the box gives the same pixels, and stays small for a long thin image.
+        box = self.box(*size_of(image))
+        return _tensor(_resized(image, (self.size, self.size), self.interpolation, box))
+
+    def box(self, width: int, height: int) -> tuple[float, float, float, float]:
+        """The left, top, right and bottom of the part that is kept."""
         short = math.floor(self.size / self.crop_pct + 1e-9)
         starts, ends = [], []
-        for side in image.size:
-            resized = short if self.squash else int(short * side / min(image.size))
+        for side in (width, height):
+            resized = short if self.squash else int(short * side / min(width, height))
             start = round((resized - self.size) / 2)
             starts.append(start * side / resized)
             ends.append((start + self.size) * side / resized)
-        # Resizing only the box gives the same pixels, and stays small for a long thin image.
-        box = (starts[0], starts[1], ends[0], ends[1])
-        resample = Image.Resampling[self.interpolation.upper()]
-        return _tensor(image.resize((self.size, self.size), resample, box))
+        return starts[0], starts[1], ends[0], ends[1]
 
 
 @dataclass(frozen=True)
@@ -57,13 +79,15 @@ class RandomCrop:
 
     size: int
     min_area: float
+    flip: bool = True
 
-    def __call__(self, image: Image.Image, generator: np.random.Generator) -> Tensor:
-        patch = _tensor(image.crop(self._box(*image.size, generator)))
+    def __call__(self, image: Picture, generator: np.random.Generator) -> Tensor:
+        left, top, right, bottom = box = self._box(*size_of(image), generator)
+        patch = image.crop(box) if isinstance(image, Image.Image) else image[top:bottom, left:right]
         # Torch's uint8 kernel is Pillow's antialiased bilinear filter, vectorised.
-        resized = F.interpolate(patch[None], self.size, mode="bilinear", antialias=True)[0]
-        planar = resized.contiguous()
-        return planar.flip(2) if generator.random() < 0.5 else planar
+        resized = F.interpolate(_tensor(patch)[None], self.size, mode="bilinear", antialias=True)
+        planar = resized[0].contiguous()
+        return planar.flip(2) if generator.random() < 0.5 and self.flip else planar
 
     def _box(
         self, width: int, height: int, generator: np.random.Generator
@@ -83,44 +107,45 @@ class RandomCrop:
 
 @dataclass(frozen=True)
 class PadCrop:
-    """Pad with black by an eighth of the side, crop at random and flip. Nothing is resampled."""
+    """Pad by an eighth of the side, crop at random and flip. Nothing is resampled.
+
+    Black padding makes an edge that only training images have, and that fills the high bands.
+    """
 
     size: int
+    padding: str = "reflect"
+    flip: bool = True
 
-    def __call__(self, image: Image.Image, generator: np.random.Generator) -> Tensor:
-        size = self.size
-        if min(image.size) != size:
-            image = ImageOps.cover(image, (size, size), Image.Resampling.BILINEAR)
+    def __call__(self, image: Picture, generator: np.random.Generator) -> Tensor:
+        width, height = size_of(image)
+        if (short := min(width, height)) != self.size:
+            covering = round(width / short * self.size), round(height / short * self.size)
+            image = _resized(image, covering, "bilinear")
         return self.each(np.asarray(image).transpose(2, 0, 1)[None], [generator])[0]
 
     def each(self, images: np.ndarray, generators: Sequence[np.random.Generator]) -> Tensor:
         """N×3×H×W images, each with its own generator."""
-        size, padding = self.size, self.size // 8
-        count, _, height, width = images.shape
-        padded = np.zeros((count, 3, height + 2 * padding, width + 2 * padding), np.uint8)
-        padded[..., padding:-padding, padding:-padding] = images
-        crops = np.empty((count, 3, size, size), np.uint8)
+        size, margin = self.size, self.size // 8
+        widths = ((0, 0), (0, 0), (margin, margin), (margin, margin))
+        padded = np.pad(images, widths, "reflect" if self.padding == "reflect" else "constant")
+        crops = np.empty((len(images), 3, size, size), images.dtype)
         for row, generator in enumerate(generators):
             across, down, flip = generator.random(3).tolist()
             left = int(across * (padded.shape[3] - size + 1))
             top = int(down * (padded.shape[2] - size + 1))
             patch = padded[row, :, top : top + size, left : left + size]
-            crops[row] = patch[..., ::-1] if flip < 0.5 else patch
+            crops[row] = patch[..., ::-1] if flip < 0.5 and self.flip else patch
         return torch.from_numpy(crops)
 
 
-def circular_shift(image: Image.Image, generator: np.random.Generator) -> Tensor:
+def circular_shift(image: Picture, generator: np.random.Generator) -> Tensor:
     """The demo's augmentation, which changes phases and moves no frequency."""
-    return _tensor(image).roll(generator.integers(image.size[::-1]).tolist(), dims=(1, 2))
-
-
-SMALL_SIDES = range(8, 97)
-_NEARLY_ALL = 0.9
+    return _tensor(image).roll(generator.integers(size_of(image)[::-1]).tolist(), dims=(1, 2))
 
 
 def small_side(images: ImageSet) -> int | None:
     """The short side that the images share, if they are small."""
-    sides = Counter(min(image.size) for image in sample(images))
+    sides = Counter(min(one.size) for one in images.reader.headers(images.sample()).values())
     for side, count in sides.most_common(1):
         if side in SMALL_SIDES and count >= _NEARLY_ALL * sides.total():
             return side
@@ -130,10 +155,10 @@ def small_side(images: ImageSet) -> int | None:
 def training_crop(config: DataConfig, images: ImageSet, size: int) -> Crop:
     if config.is_demo:
         return circular_shift
-    wants_resizing = config.augmentation == "auto" and config.min_crop_area != USUAL_MIN_CROP_AREA
+    wants_resizing = config.augmentation == "auto" and config.min_crop_area is not None
     if not wants_resizing and _keeps_scale(config, images, size):
-        return PadCrop(size)
-    return RandomCrop(size, config.min_crop_area)
+        return PadCrop(size, config.padding, config.flip)
+    return RandomCrop(size, config.min_crop_area or _USUAL_MIN_AREA, config.flip)
 
 
 def evaluation_crop(config: DataConfig, images: ImageSet, usual: CenterCrop) -> CenterCrop:
@@ -146,6 +171,8 @@ def evaluation_crop(config: DataConfig, images: ImageSet, usual: CenterCrop) -> 
 
 
 def _keeps_scale(config: DataConfig, images: ImageSet, size: int) -> bool:
-    if config.augmentation == "auto":
-        return size in SMALL_SIDES and small_side(images) == size
-    return config.augmentation == "pad_crop"
+    if config.augmentation != "auto":
+        return config.augmentation == "pad_crop"
+    if size in SMALL_SIDES:
+        return small_side(images) == size
+    return images.survey.sizes == {(size, size)}

@@ -1,12 +1,15 @@
 """Image files for tests of data, and what a model is shown of them."""
 
+import re
+import shlex
 import zlib
 from pathlib import Path
 
 import numpy as np
+import torch
 from PIL import Image
 
-from lightning_freq import BandDataModule
+from lightning_freq import BandDataModule, analyze
 
 
 def noise(name, side=32):
@@ -32,3 +35,32 @@ def validation(path="data", **settings):
     batch = next(iter(data.val_dataloader()))
     pixels = dict(zip(batch.ids, batch.pixels.permute(0, 2, 3, 1).numpy(), strict=True))
     return pixels, [data.classes[label] for label in batch.labels]
+
+
+def choices(message):
+    """The settings that a refusal offers, each as the words to paste."""
+    return [shlex.split(typed) for typed in re.findall(r"(?m)^  (.+?)  \(in Python", str(message))]
+
+
+class Recorder(torch.nn.Module):
+    """Keeps each input, and answers with the brightness."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def forward(self, pixels):
+        self.seen.extend(pixels.detach().permute(0, 2, 3, 1).numpy().copy())
+        level = pixels.mean((1, 2, 3)) - 0.5
+        return torch.stack([-level, level], 1)
+
+    def saw(self, pixels, atol=1e-6):
+        alike = (image for image in self.seen if image.shape == pixels.shape)
+        return any(np.allclose(image, pixels, rtol=0, atol=atol) for image in alike)
+
+
+def measured(path="data", **settings):
+    """A `Recorder` that has been through `analyze`."""
+    model = Recorder()
+    analyze(model, path, "full", normalisation="none", workers=0, gradient_limit=0, **settings)
+    return model

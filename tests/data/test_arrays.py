@@ -4,15 +4,18 @@ import hashlib
 import os
 import pickle
 import shutil
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torchvision
 
-from lightning_freq import BandDataModule, ResultWarning
+from lightning_freq import BandDataModule, InputError
 from lightning_freq.data.config import DataConfig
-from tests.data.pictures import noise, validation
+from lightning_freq.data.head import label_with_outputs
+from lightning_freq.data.sources.opening import evaluation_images
+from tests.data.pictures import measured, noise, validation
 
 IMAGES = np.stack([noise(index) for index in range(14)])
 LABELS = np.arange(14) % 2
@@ -44,7 +47,9 @@ def write_cifar(folder):
 
 def assert_holds(source, images=IMAGES[10:], names=("0", "1"), **settings):
     pixels, classes = validation(source, **settings)
-    np.testing.assert_array_equal(np.stack(list(pixels.values())), images)
+    levels = np.stack(list(pixels.values()))
+    white = 255 if levels.dtype == np.uint8 else 1
+    np.testing.assert_allclose(levels / white, images / 255, rtol=0, atol=1e-7)
     assert classes == [*names] * 2
 
 
@@ -55,6 +60,8 @@ def test_cifar_is_read_packed_unpacked_and_from_the_folder_above(command, name):
     archive = write_cifar(f"root/{name}")
     for path in (archive, f"root/{name}", "root"):
         assert_holds(path, names=NAMES)
+    images = label_with_outputs(evaluation_images(DataConfig(archive), 32), None, 2, DataConfig())
+    np.testing.assert_array_equal(images.labels, LABELS[10:])
     assert "train: 10 images of 2 classes" in command("check", f"data.path={archive}")[1]
 
 
@@ -115,7 +122,7 @@ def keras(images=IMAGES, labels=LABELS):
         keras(IMAGES.transpose(0, 3, 1, 2), LABELS[:, None]),
         keras(IMAGES.astype(np.float32) / 255, np.eye(2)[LABELS]),
         keras(IMAGES.astype(float), LABELS.astype(float)),
-        keras(IMAGES.astype(np.int64)),
+        keras(np.asfortranarray(IMAGES.astype(np.int64))),
         keras(IMAGES.astype(np.uint16) * 257),
         {name.replace("x", "X"): array for name, array in keras().items()},
         {"train_images": IMAGES[:8], "val_images": IMAGES[10:], "test_images": IMAGES[8:10]}
@@ -125,6 +132,8 @@ def keras(images=IMAGES, labels=LABELS):
 def test_each_way_of_saving_arrays_reads_the_same(arrays):
     np.savez_compressed("data.npz", **arrays)
     assert_holds("data.npz")
+    np.savez("plain.npz", **arrays)
+    assert_holds("plain.npz")
     Path("data").mkdir()
     for name, array in arrays.items():
         np.save(f"data/{name}.npy", array)
@@ -156,16 +165,46 @@ def test_one_npy_file_takes_the_labels_beside_it_or_those_named(command):
     assert "of 7 classes" in command("check", "data.path=fog.npy", "data.labels=other.npy")[1]
 
 
-def test_dropping_a_fourth_channel_is_said():
+def test_a_fourth_channel_is_dropped_only_when_asked():
     np.savez("data.npz", **keras(IMAGES[..., [0, 1, 2, 0]]))
-    with pytest.warns(ResultWarning, match="last of the 4 channels"):
+    with pytest.raises(InputError, match=r"fourth channel(?s:.*)data\.alpha=drop"):
         assert_holds("data.npz")
+    assert_holds("data.npz", alpha="drop")
 
 
-def test_rounding_floats_to_8_bits_is_said():
-    np.savez("data.npz", **keras((IMAGES - 0.3) / 255))
-    with pytest.warns(ResultWarning, match="by up to 0.3/255"):
-        assert_holds("data.npz")
+@pytest.mark.parametrize("white", [1, 255])
+def test_floats_keep_their_precision_unless_they_are_quantised(white):
+    pixels = (IMAGES - 0.3) / 255
+    np.savez("data.npz", **keras(white * pixels))
+    assert measured("data.npz").saw(pixels[10])
+    assert_holds("data.npz", quantise=True)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"size": 24, "augmentation": "pad_crop"}, {"size": 24, "augmentation": "resized_crop"}],
+)
+def test_floats_are_cropped_like_8_bit_images(settings):
+    np.savez("data.npz", **keras((IMAGES - 0.01) / 255))
+    fine, rounded = (
+        BandDataModule("data.npz", batch_size=4, quantise=quantise, **settings)
+        for quantise in (False, True)
+    )
+    for loader in ("train_dataloader", "val_dataloader"):
+        floats, levels = (next(iter(getattr(data, loader)())).pixels for data in (fine, rounded))
+        np.testing.assert_allclose(255 * floats, levels, atol=1.1)
+
+
+@pytest.mark.parametrize("write", [np.savez, np.savez_compressed])
+def test_arrays_are_not_held_in_memory(write):
+    images = np.tile(np.linspace(0, 1, 32, dtype=np.float32), (1000, 32, 3, 1)).swapaxes(2, 3)
+    write("data.npz", x=images, y=np.arange(1000) % 2)
+    tracemalloc.start()
+    found = evaluation_images(DataConfig("data.npz"), 32)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    np.testing.assert_array_equal(found.read("images/999"), images[999])
+    assert peak < images.nbytes / 5
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from lightning_freq.data.sampler import EpochSampler
 from lightning_freq.data.sources import index
 from lightning_freq.data.sources.demo import CUES, DemoSource, cue_bin
 from lightning_freq.data.transforms import CenterCrop
-from lightning_freq.evaluation.conditions import DEFAULT_BANDS
+from lightning_freq.evaluation.conditions import default_bands
 from tests import reference
 
 GREY = np.add.outer(4 * np.arange(24), 3 * np.arange(40)).astype(np.uint8)
@@ -39,7 +39,7 @@ SAVERS = {
 @pytest.mark.parametrize("kind", SAVERS)
 def test_each_kind_of_file_decodes_to_the_same_pixels_whatever_its_extension(kind):
     SAVERS[kind]("image.JPEG")
-    pixels = np.asarray(decode(Path("image.JPEG"), ""), dtype=int)
+    pixels = np.asarray(decode(Path("image.JPEG"), "")) * (255.0 if kind == "16-bit" else 1.0)
     np.testing.assert_allclose(pixels, np.stack([GREY] * 3, -1), atol=2)
 
 
@@ -127,7 +127,7 @@ def test_band_augmentation_gives_each_image_one_of_the_bands(stripes):
 
 def test_the_demos_class_is_in_its_cues_and_clear_of_every_default_edge():
     images = DemoSource(224).val()
-    edges = np.array([edge for band in DEFAULT_BANDS for edge in (band.low, band.high)])
+    edges = np.array([edge for band in default_bands((224, 224)) for edge in (band.low, band.high)])
     for row in range(12):
         pixels = np.asarray(images.read(images.ids[row].as_py()))
         spectrum = np.abs(np.fft.fft2(pixels.mean(-1)))

@@ -7,9 +7,8 @@ import pandas as pd
 import pytest
 
 from lightning_freq import InputError, ResultWarning, evaluate, load_config
-from lightning_freq.data.classes import imagenet_classes, match_to_head, readable
 from lightning_freq.data.config import DataConfig
-from lightning_freq.data.sources.opening import evaluation_images, training_images
+from lightning_freq.data.sources.opening import training_images
 from tests import tiny
 
 
@@ -37,7 +36,8 @@ def write_layout(layout, files):
         (root / "LOC_val_solution.csv").write_text("\n".join(["ImageId,PredictionString", *rows]))
     if layout == "flat":
         Path("labels.txt").write_text("".join(f"{f.name} {f.parent.name}\n" for f in files[::-1]))
-    return [f"data.path={root}", *["data.labels=labels.txt"] * (layout == "flat")]
+        return [f"data.path={root}", "data.labels=labels.txt"]
+    return [f"data.path={root}"]
 
 
 def assert_layouts_agree(files, *settings):
@@ -93,12 +93,6 @@ def test_a_single_folder_is_split_by_seed_and_by_class(stripes):
     assert labels_of(training_images(config, 32, 1)[1]) != val
 
 
-def test_numeric_folders_mean_their_numbers():
-    touch(*(f"data/{name}/a.png" for name in ("0", "1", "10", "002")))
-    classes = evaluation_images(DataConfig("data"), 32).classes
-    assert match_to_head(classes, imagenet_classes(), 1000) == [0, 1, 2, 10]
-
-
 def test_system_files_are_ignored_and_accents_have_one_spelling():
     decomposed = unicodedata.normalize("NFD", "café")
     touch("d/train/café/a.JPG", "d/train/tea/b.png", f"d/val/{decomposed}/c.png", "d/val/tea/d.png")
@@ -126,19 +120,3 @@ def test_an_unclear_layout_is_refused(files, message):
     touch(*(f"data/{name}" for name in files))
     with pytest.raises(InputError, match=message):
         training_images(DataConfig("data"), 32, 0)
-
-
-def test_names_find_their_outputs_in_an_imagenet_head():
-    head = imagenet_classes()
-    assert match_to_head(["n03888257", "Tench", "golf_ball"], head, 1000) == [701, 0, 574]
-    assert readable(["n03888257"]) == ["parachute"]
-    with pytest.raises(InputError, match=r'"dog".*data\.class_map'):
-        match_to_head(["dog"], head, 1000)
-    with pytest.raises(InputError, match='"maillot" fits several'):
-        match_to_head(
-            ["maillot"],
-            [name.replace("n03710721", "maillot").replace("n03710637", "maillot") for name in head],
-            1000,
-        )
-    Path("map.csv").write_text("class;output\ndog;207\nfish;n01440764\n")
-    assert match_to_head(["dog", "fish"], head, 1000, Path("map.csv")) == [207, 0]

@@ -1,4 +1,4 @@
-"""Small images reach the model with their own pixels, and so with their own spectrum."""
+"""Images of the right size reach the model with their own pixels, and so their own spectrum."""
 
 import shutil
 from itertools import product
@@ -21,29 +21,58 @@ from lightning_freq import (
     train,
 )
 from lightning_freq.commands.eval_data import labelled_images
-from lightning_freq.data.classes import match_to_head
-from lightning_freq.data.transforms import PadCrop
-from lightning_freq.errors import InputError
 from tests import tiny
-from tests.data.pictures import fill, noise, save, validation
+from tests.data.pictures import fill, measured, noise, save, validation
 
 FOLDERS = ("train/0", "train/1", "val/0", "val/1")
 
 
-def shifts_and_flips(pixels):
-    padded = np.pad(pixels, ((4, 4), (4, 4), (0, 0)))
-    crops = (padded[y : y + 32, x : x + 32] for y, x in product(range(9), repeat=2))
-    return {view.tobytes() for crop in crops for view in (crop, crop[:, ::-1])}
+def shifts_and_flips(pixels, mode="reflect", flip=True):
+    side = len(pixels)
+    padded = np.asarray(F.pad(Image.fromarray(pixels), side // 8, padding_mode=mode))
+    crops = [padded[y : y + side, x : x + side] for y, x in product(range(side // 4 + 1), repeat=2)]
+    mirrored = [crop[:, ::-1] for crop in crops if flip]
+    return {view.tobytes() for view in crops + mirrored}
 
 
 def resized_and_cropped(pixels, short_side, size=32):
     return np.asarray(F.center_crop(F.resize(Image.fromarray(pixels), short_side), size))
 
 
-def test_the_pad_crop_gives_every_shift_and_flip_and_nothing_else():
-    image, generator = Image.fromarray(noise(0)), np.random.default_rng(0)
-    crops = (PadCrop(32)(image, generator).permute(1, 2, 0).numpy() for _ in range(2000))
-    assert {crop.tobytes() for crop in crops} == shifts_and_flips(noise(0))
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [({}, {}), ({"padding": "black"}, {"mode": "constant"}), ({"flip": False}, {"flip": False})],
+)
+def test_the_pad_crop_gives_every_shift_and_flip_and_nothing_else(settings, expected):
+    for folder in FOLDERS:
+        save(f"data/{folder}/0.png", noise(0, 16))
+    crop = BandDataModule("data", batch_size=2, **settings).train_dataloader().dataset.crop
+    image, generator = Image.fromarray(noise(0, 16)), np.random.default_rng(0)
+    crops = (crop(image, generator).permute(1, 2, 0).numpy() for _ in range(500))
+    assert {crop.tobytes() for crop in crops} == shifts_and_flips(noise(0, 16), **expected)
+
+
+@pytest.mark.parametrize("flip", [True, False])
+def test_the_resized_crop_mirrors_only_if_allowed(flip):
+    ramp = np.tile(np.arange(0, 256, 8, dtype=np.uint8), (32, 1))
+    for folder, index in product(FOLDERS, range(6)):
+        save(f"data/{folder}/{index}.png", ramp)
+    data = BandDataModule("data", size=32, batch_size=12, augmentation="resized_crop", flip=flip)
+    pixels = next(iter(data.train_dataloader())).pixels
+    assert (pixels[:, 0, 0, 0] > pixels[:, 0, 0, -1]).any() == flip
+
+
+def test_large_images_are_left_alone_only_if_all_have_the_models_size():
+    pixels = noise(0, 100)
+    for folder in FOLDERS:
+        save(f"data/{folder}/0.png", pixels)
+    assert measured(size=100).saw(pixels / 255)
+    assert not measured(size=100, crop_pct=0.9).saw(pixels / 255, atol=0.1)
+    trained_on = next(iter(BandDataModule("data", size=100, batch_size=2).train_dataloader()))
+    assert trained_on.pixels[0].permute(1, 2, 0).numpy().tobytes() in shifts_and_flips(pixels)
+    save("data/val/1/other.png", noise(1, 101))
+    cropped = resized_and_cropped(pixels, 103, 100) / 255
+    assert measured(size=100, limit=2).saw(cropped, atol=2 / 255)
 
 
 @pytest.mark.parametrize(
@@ -52,7 +81,7 @@ def test_the_pad_crop_gives_every_shift_and_flip_and_nothing_else():
         ({}, False),
         ({"size": 32}, False),
         ({"size": 32, "augmentation": "resized_crop"}, True),
-        ({"min_crop_area": 0.5}, True),
+        ({"min_crop_area": 0.08}, True),
     ],
 )
 def test_training_resamples_small_images_only_when_asked(settings, is_resampled):
@@ -90,7 +119,8 @@ def test_eval_shows_the_model_the_files_own_pixels_unless_a_crop_is_set(settings
     fill("0", "1", count=1)
     seen, model = [], nn.Sequential(nn.Flatten(), nn.Linear(3072, 2))
     model.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs[0].detach().clone()))
-    evaluate(load_config("data.path=data", "data.size=32", "eval.bands=full", *settings), model)
+    usual = ("data.path=data", "data.size=32", "eval.bands=full", "model.normalisation=none")
+    evaluate(load_config(*usual, *settings), model)
     expected = F.to_tensor(resized_and_cropped(noise("data/1/0.png"), short_side).copy())
     assert any(torch.allclose(image, expected, atol=1e-6) for image in seen)
 
@@ -118,10 +148,3 @@ def test_a_run_of_format_1_is_evaluated_with_the_crop_that_it_had(stripes):
         load_config("model.checkpoint=run", f"data.path={stripes}"), load_classifier("run").spec
     )
     assert config.data.augmentation == "resized_crop"
-
-
-def test_outputs_without_names_are_the_sorted_classes_if_they_are_as_many():
-    with pytest.warns(ResultWarning, match="sorted order"):
-        assert match_to_head(["cat", "dog"], None, 2) == [0, 1]
-    with pytest.raises(InputError, match="class_map"):
-        match_to_head(["cat", "dog"], None, 3)

@@ -6,8 +6,10 @@ from pathlib import Path
 import datasets
 import pytest
 
+from lightning_freq.data.config import DataConfig
 from lightning_freq.data.sources import index
-from tests.data.pictures import fill, noise, save
+from lightning_freq.data.sources.opening import training_images
+from tests.data.pictures import choices, fill, noise, save
 
 PETS = ("cat", "dog")
 
@@ -93,9 +95,27 @@ def test_a_split_that_is_absent_or_overlaps_is_refused(command, settings, messag
     assert message in printed
 
 
-def test_splits_inside_the_classes_are_pointed_out(command):
-    fill(*crossed(PETS, ["train", "test"]))
-    assert "taken together, and not as splits" in command("check", "data.path=data")[1]
+@pytest.mark.parametrize("classes", [PETS, ("bus", "car", "train")])
+def test_splits_inside_the_classes_are_kept_apart(classes):
+    fill(*crossed(classes, ["train", "val", "test"]))
+    for val_split, expected in ((None, "val"), ("test", "test")):
+        train, val = training_images(DataConfig("data", val_split=val_split), 32, 0)
+        for images, split in ((train, "train"), (val, expected)):
+            folders = [name.rpartition("/")[0] for name in images.ids.to_pylist()]
+            assert folders == [f"{images.classes[label]}/{split}" for label in images.labels]
+            assert images.classes == classes
+
+
+@pytest.mark.parametrize(
+    "folders",
+    [["cat/train", "cat/test", "dog"], crossed(["cat/day", "dog/night"], ["train", "test"])],
+)
+def test_splits_inside_some_classes_are_merged_only_when_asked(command, folders):
+    fill(*folders)
+    status, printed = command("check", "data.path=data")
+    assert status == 2
+    (words,) = choices(printed)
+    assert f"all images: {2 * len(folders)} images" in command("check", "data.path=data", *words)[1]
 
 
 def test_a_test_folder_that_the_label_file_omits_is_not_used(command):

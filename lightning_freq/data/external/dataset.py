@@ -1,18 +1,18 @@
 """Data as it lies about in a notebook, as a loader: arrays, a data set, or batches."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, Subset
-from torchvision.datasets import DatasetFolder
 
-from lightning_freq.data.classes import match_to_head
+from lightning_freq.data.classes import BACKGROUND, Naming, as_wordnet_ids
+from lightning_freq.data.config import DataConfig
 from lightning_freq.data.external.batches import as_tensor, collate_samples
 from lightning_freq.data.external.dataloader import Reader
+from lightning_freq.data.head import Matching, is_imagenet, output_names
 from lightning_freq.data.sources.arrays import class_labels
 from lightning_freq.errors import InputError
 
@@ -62,25 +62,81 @@ def dataset_of(loader: Any) -> Any:
 
 
 def head_outputs(dataset: Any, head: Sequence[str] | None) -> list[int] | None:
-    """The model's output for each label of an ImageFolder, where their names tell it.
+    """Until its last caller has gone."""
+    labels = range(len(getattr(dataset, "classes", ())))
+    return (
+        loader_outputs(dataset, labels, head, len(head), DataConfig()) if head and labels else None
+    )
 
-    An ImageFolder numbers the folders that it finds, which may be a few of the model's classes.
+
+def loader_outputs(
+    dataset: Any,
+    labels: Sequence[int],
+    head: Sequence[str] | None,
+    outputs: int,
+    config: DataConfig,
+) -> list[int] | None:
+    """The model's output for each label up to the highest, or None where the labels stand.
+
+    `labels` are those that the loader gives, and `head` holds the names of the outputs. A data set
+    numbers the classes that it has, which may be a few of the model's, or in another order.
     """
-    classes = getattr(dataset, "classes", ())
-    if not head or not len(classes) or getattr(dataset, "target_transform", None):
+    if min(labels) < 0:
+        return None  # Refused with every other label that is not an output.
+    names = _label_names(dataset, max(labels))
+    naming = Naming(tuple(names[label] if names else str(label) for label in labels), names)
+    matching = Matching(naming, output_names(head, outputs, config), outputs, config)
+    found = matching.declared()
+    if found is None and config.first_label:
+        found = matching.numeric()
+    elif found is None:
+        found = _by_class_names(matching, labels) if names else None
+    if found is None:
+        if 0 in labels and is_imagenet(matching.head) and BACKGROUND in (matching.head or ()):
+            raise matching.question(
+                "the loader gives the label 0, and the model's output 0 is a background class."
+            )
         return None
-    if isinstance(dataset, DatasetFolder):
-        is_untouched = dataset.class_to_idx == {name: label for label, name in enumerate(classes)}
-        if not is_untouched or max(label for _, label in dataset.samples) >= len(classes):
-            return None
-        with suppress(InputError):
-            return match_to_head(classes, head, len(head))
-    if len(classes) != len(head):
-        raise InputError(
-            f"the data set's {len(classes):,} classes cannot be matched by name to the model's "
-            f"{len(head):,} outputs. Give the data set a target_transform that returns the output."
-        )
+    output_of = dict(zip(labels, found, strict=True))
+    return [output_of.get(label, 0) for label in range(max(labels) + 1)]
+
+
+def _by_class_names(matching: Matching, labels: Sequence[int]) -> list[int] | None:
+    """The outputs that a data set's names settle. None leaves its labels as they are."""
+    names = matching.naming.stored_order
+    if matching.head is None:
+        if matching.outputs in (1000, 1001):
+            config = replace(matching.config, class_order="imagenet")
+            head = output_names(None, matching.outputs, config)
+            if replace(matching, head=head).by_name() not in (None, list(labels)):
+                raise matching.question(
+                    "the data set's classes have ImageNet's names and other labels, and the "
+                    "model's outputs have no names."
+                )
+        return None
+    if found := matching.by_name():
+        return found
+    if matching.are_numbers and (is_imagenet(matching.head) or matching.stores_its_numbers):
+        return replace(matching, naming=Naming(matching.naming.written)).settle()
+    if len(names) != matching.outputs or matching.names_contradict(names):
+        raise matching.question(matching.unmatched())
     return None
+
+
+def _label_names(dataset: Any, highest: int) -> tuple[str, ...]:
+    """The name of each label, where the data set has names and its labels are places among them."""
+    names = getattr(dataset, "wnids", None) or getattr(dataset, "classes", ())
+    features = getattr(dataset, "features", None)
+    if isinstance(features, dict):
+        lists = [feature.names for feature in features.values() if hasattr(feature, "names")]
+        names = lists[0] if len(lists) == 1 else names
+    if not hasattr(names, "__len__") or getattr(dataset, "target_transform", None):
+        return ()
+    places = getattr(dataset, "class_to_idx", None) or {}
+    is_renumbered = any(places.get(name, label) != label for label, name in enumerate(names))
+    if is_renumbered or highest >= len(names):
+        return ()
+    return tuple(as_wordnet_ids([str(name) for name in names]))
 
 
 def _is_pair_of_arrays(data: Any) -> bool:

@@ -1,29 +1,40 @@
 """Data stored as NumPy arrays: a `.npz` file, or `.npy` files."""
 
+import errno
 import re
+import shutil
+import struct
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
+from tempfile import TemporaryFile
+from typing import IO, Literal, Self
 
 import numpy as np
 import pyarrow as pa
-from PIL import Image
 
-from lightning_freq.data.classes import encode_labels
 from lightning_freq.data.config import DataConfig
-from lightning_freq.data.decode import DamagedImage, from_levels
+from lightning_freq.data.decode import DamagedImage, Header, Picture, from_values, split_alpha
 from lightning_freq.data.image_set import ImageSet
-from lightning_freq.data.sources.index import is_hidden
-from lightning_freq.data.sources.splits import SplitSource, choose_splits
-from lightning_freq.errors import InputError, quoted, warn
+from lightning_freq.data.readers import ImageReader, Survey, is_transparent
+from lightning_freq.data.sources.index import is_hidden, subfolders
+from lightning_freq.data.sources.splits import Source, choose_splits
+from lightning_freq.errors import InputError, quoted
 
+_SUFFIXES = (".npz", ".npy")
+_IMAGES = re.compile(r"(?:^|[_-])(?:x|images?|imgs|data)(?:[_-]|$)", re.I)
+_LABELS = re.compile(r"(?:^|[_-])(?:y|labels?|targets?)(?:[_-]|$)", re.I)
+_ALL = "images"
 _MAX_CHANNELS = 4
 # Standardised pixels stay below this, and pixels on a scale of 255 hardly ever do.
 _LOWEST_PEAK_OF_255 = 16
 _ROUNDING = 1e-3
+# What float32 adds to a level of up to 255.
+_FLOAT_ERROR = 4e-5
 
 
 def channels_last(images: np.ndarray, name: str) -> np.ndarray:
@@ -42,9 +53,7 @@ def channels_last(images: np.ndarray, name: str) -> np.ndarray:
 
 def white_level(images: np.ndarray, name: str) -> int:
     """The value that stands for white: 1, 255 or 65,535."""
-    if images.dtype.kind not in "buif":
-        raise InputError(f"{name} holds {images.dtype}: expected numbers.")
-    if images.dtype in (np.uint8, np.uint16):
+    if images.dtype.kind == "u" and images.itemsize <= 2:
         return int(np.iinfo(images.dtype).max)
     low, high = float(images.min()), float(images.max())
     if low >= -_ROUNDING and high <= 1 + _ROUNDING:
@@ -77,108 +86,168 @@ def class_labels(labels: np.ndarray, count: int, name: str) -> np.ndarray:
     return labels.astype(np.int64)
 
 
-SUFFIXES = (".npz", ".npy")
-_IMAGES = re.compile(r"(?:^|[_-])(?:x|images?|imgs|data)(?:[_-]|$)", re.I)
-_LABELS = re.compile(r"(?:^|[_-])(?:y|labels?|targets?)(?:[_-]|$)", re.I)
-_ALL = "images"
-_VALUES_AT_ONCE = 1 << 22
-
-
 @dataclass(frozen=True)
-class ArrayReader:
+class ArrayReader(ImageReader):
     """Reads the image whose id ends with its row, as in "train/17"."""
 
-    levels: np.ndarray
+    images: np.ndarray
+    """N×H×W×C, usually mapped from the disk."""
+    name: str
     config: DataConfig
 
-    def __call__(self, image: str) -> Image.Image:
+    def read(self, image: str) -> Picture:
+        values = self._values(image)
         try:
-            return from_levels(self._row(image), self.config.bit_depth, self.config.alpha)
+            return from_values(values, self.config)
         except ValueError as error:
             raise DamagedImage(f"{image} cannot be read: {error}.") from error
 
+    def stored(self, image: str) -> bytes:
+        return self._values(image).tobytes()
+
+    def header(self, image: str) -> Header:
+        return Header((self.images.shape[2], self.images.shape[1]))
+
+    def survey(self, ids: Sequence[str], *, complete: bool = False) -> Survey:
+        colours, alpha = split_alpha(self.images)
+        transparent, peak = None, None
+        if self._white == 0xFFFF and self.config.bit_depth is None:
+            peak = int(colours.max())
+        if alpha is not None and self.config.alpha is None and is_transparent(alpha):
+            transparent = str(ids[int(alpha.min((1, 2, 3)).argmin())])
+        return Survey(frozenset([self.header("").size]), transparent, peak)
+
     def holds_rgb(self, size: int) -> bool:
         """Whether the images need no more than copying to be size×size in 8-bit RGB."""
-        is_square = self.levels.shape[1:] in ((size, size), (size, size, 3))
-        return is_square and self.levels.dtype == np.uint8
+        is_square = self.images.shape[1:] in ((size, size, 1), (size, size, 3))
+        return is_square and self.images.dtype == np.uint8
 
     def rgb(self, images: list[str]) -> np.ndarray:
         """N×3×S×S, where `holds_rgb`."""
-        levels = self.levels[[int(image.rpartition("/")[2]) for image in images]]
-        return levels[:, None].repeat(3, 1) if levels.ndim == 3 else levels.transpose(0, 3, 1, 2)
+        levels = self.images[list(map(_row_of, images))].transpose(0, 3, 1, 2)
+        return levels.repeat(3, 1) if levels.shape[1] == 1 else levels
 
-    def stored(self, image: str) -> bytes:
-        return self._row(image).tobytes()
+    @cached_property
+    def _white(self) -> int:
+        return white_level(self.images, self.name)
 
-    def _row(self, image: str) -> np.ndarray:
-        return self.levels[int(image.rpartition("/")[2])]
+    def _values(self, image: str) -> np.ndarray:
+        """uint8 where that loses nothing, and otherwise uint16, or float32 in [0, 1]."""
+        row = self.images[_row_of(image)]
+        if self._white == 0xFFFF:
+            return row.astype(np.uint16)
+        if row.dtype == np.uint8:
+            return row
+        exact = row.astype(np.float32) * (255 / self._white)
+        levels = exact.round()
+        if self.config.quantise or np.abs(exact - levels).max() < _FLOAT_ERROR:
+            return levels.astype(np.uint8)
+        return (row.astype(np.float32) / self._white).clip(0, 1)
+
+
+def _row_of(image: str) -> int:
+    return int(image.rpartition("/")[2])
 
 
 def array_images(
-    split: str, images: np.ndarray, labels: np.ndarray, config: DataConfig, where: object
+    split: str,
+    images: np.ndarray,
+    labels: np.ndarray,
+    config: DataConfig,
+    where: object,
+    stored_order: Sequence[str] = (),
 ) -> ImageSet:
     name = f'the array of images for "{split}" in {where}'
-    levels = _as_levels(channels_last(images, name), name)
-    if levels.shape[3] in (2, 4) and config.alpha == "drop" and np.ptp(levels[..., -1]):
-        warn(
-            f"The last of the {levels.shape[3]} channels of {name} is taken as transparency, and "
-            "dropped. Only grey and RGB images are read."
-        )
-    labels = class_labels(labels, len(levels), f'the array of labels for "{split}" in {where}')
-    codes, classes = encode_labels(pa.array(labels).cast(pa.string()), config.first_label)
-    ids = pa.array([f"{split}/{row}" for row in range(len(levels))])
-    read = ArrayReader(levels[..., 0] if levels.shape[3] == 1 else levels, config)
-    return ImageSet(ids, codes, classes, read, read.stored)
+    if images.dtype.kind not in "buif":
+        raise InputError(f"{name} holds {images.dtype}: expected numbers.")
+    reader = ArrayReader(channels_last(images, name), name, config)
+    labels = class_labels(labels, len(images), f'the array of labels for "{split}" in {where}')
+    ids = pa.array([f"{split}/{row}" for row in range(len(images))])
+    names = pa.array(labels).cast(pa.string())
+    return ImageSet.of(ids, names, reader, config, stored_order=stored_order)
 
 
-def array_files(folder: Path) -> list[Path]:
-    files = (file for file in folder.iterdir() if file.suffix.lower() in SUFFIXES)
-    return sorted(file for file in files if not is_hidden(file.name))
-
-
-class ArraySource(SplitSource):
+class ArraySource(Source):
     """Pairs arrays by their names: `x_train` with `y_train`, `val_images` with `val_labels`."""
 
     def __init__(self, path: Path, config: DataConfig) -> None:
         self._path, self._config = path, config
         self._files = _find_arrays(path, config.labels)
-        self._pairs = _pair_up(list(self._files), path)
-        self._splits = choose_splits(list(self._pairs), config, path)
+        self._pairs, unlabelled = _pair_up(list(self._files), path)
+        splits = choose_splits(list(self._pairs), config, path)
+        self.splits = replace(splits, unused=[*splits.unused, *unlabelled])
+
+    @classmethod
+    def open(cls, path: Path, config: DataConfig) -> Self | None:
+        if path.is_dir():
+            # Folders of images go before arrays that lie beside them.
+            is_arrays = config.labels is None and not subfolders(path) and bool(_array_files(path))
+        else:
+            is_arrays = path.is_file() and path.suffix.lower() in _SUFFIXES
+        return cls(path, config) if is_arrays else None
 
     def describe(self) -> str:
-        return self._splits.describe(lambda split: f'array "{self._pairs[split][0]}"')
+        return self.splits.describe(lambda split: f'array "{self._pairs[split][0]}"')
 
-    def _load(self, split: str) -> ImageSet:
-        images, labels = map(self._array, self._pairs[split])
+    def load(self, split: str) -> ImageSet:
+        images, labels = (_mapped(self._files[key], key) for key in self._pairs[split])
         return array_images(split, images, labels, self._config, self._path)
-
-    def _array(self, key: str) -> np.ndarray:
-        with _opened(self._files[key]) as content:
-            return np.asarray(content) if isinstance(content, np.ndarray) else content[key]
 
 
 @contextmanager
-def _opened(file: Path) -> Iterator[np.ndarray | np.lib.npyio.NpzFile]:
+def _reading(file: Path) -> Iterator[None]:
     try:
-        content = np.load(file, mmap_mode="r", allow_pickle=False)
-        if isinstance(content, np.ndarray):
-            yield content
-        else:
-            with content:
-                yield content
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        yield
+    except OSError as error:
+        hint = " Raise the limit on virtual memory." if error.errno == errno.ENOMEM else ""
+        raise InputError(f"{file} cannot be read: {error.strerror or error}.{hint}") from error
+    except (ValueError, EOFError, KeyError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(
             f"{file} is damaged, or holds Python objects, which are not loaded since that can run "
             "code. Save arrays of numbers with numpy.savez or numpy.save."
         ) from error
 
 
+def _mapped(file: Path, key: str) -> np.ndarray:
+    """An array that is read from the disk as needed. NumPy itself maps only `.npy` files."""
+    with _reading(file), file.open("rb") as stream:
+        if file.suffix.lower() == ".npy":
+            return _map_from(stream, 0)
+        with zipfile.ZipFile(stream) as archive:
+            member = archive.getinfo(f"{key}.npy")
+            if member.compress_type == zipfile.ZIP_STORED:
+                # A member's header has 30 bytes, and ends with the lengths of two further fields.
+                stream.seek(member.header_offset + 26)
+                fields = sum(struct.unpack("<HH", stream.read(4)))
+                return _map_from(stream, member.header_offset + 30 + fields)
+            with archive.open(member) as packed, TemporaryFile() as unpacked:
+                shutil.copyfileobj(packed, unpacked)
+                return _map_from(unpacked, 0)
+
+
+def _map_from(stream: IO[bytes], start: int) -> np.ndarray:
+    stream.seek(start)
+    npy = np.lib.format
+    is_first = npy.read_magic(stream) == (1, 0)
+    read_header = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
+    shape, is_fortran, dtype = read_header(stream)
+    if dtype.hasobject:
+        raise ValueError
+    order: Literal["F", "C"] = "F" if is_fortran else "C"
+    return np.asarray(np.memmap(stream, dtype, "r", stream.tell(), shape, order))
+
+
+def _array_files(folder: Path) -> list[Path]:
+    files = (file for file in folder.iterdir() if file.suffix.lower() in _SUFFIXES)
+    return sorted(file for file in files if not is_hidden(file.name))
+
+
 def _find_arrays(path: Path, labels: str | None) -> dict[str, Path]:
     """The file that holds each array, by the array's name."""
-    files = array_files(path) if path.is_dir() else [path]
+    files = _array_files(path) if path.is_dir() else [path]
     if len(files) == 1 and files[0].suffix.lower() == ".npz":
-        with _opened(files[0]) as content:
-            return dict.fromkeys(getattr(content, "files", ()), files[0])
+        with _reading(files[0]), zipfile.ZipFile(files[0]) as archive:
+            return {name.removesuffix(".npy"): files[0] for name in archive.namelist()}
     if any(file.suffix.lower() == ".npz" for file in files):
         raise InputError(f"{path} holds {quoted([f.name for f in files])}. Give one as data.path.")
     if path.is_dir():
@@ -191,7 +260,7 @@ def _labels_beside(images: Path, given: str | None) -> Path:
         found = [Path(given).expanduser(), images.parent / given]
     else:
         split = _split_of(images.stem, _IMAGES)
-        siblings = array_files(images.parent)
+        siblings = _array_files(images.parent)
         found = [file for file in siblings if _split_of(file.stem, _LABELS) == (split or _ALL)]
     if file := next((f for f in found if f.suffix.lower() == ".npy" and f.is_file()), None):
         return file
@@ -204,10 +273,10 @@ def _split_of(key: str, kind: re.Pattern[str]) -> str | None:
     return rest.strip("_").lower() or _ALL if found else None
 
 
-def _pair_up(keys: list[str], where: Path) -> dict[str, tuple[str, str]]:
-    """The names of each split's images and labels."""
+def _pair_up(keys: list[str], where: Path) -> tuple[dict[str, tuple[str, str]], list[str]]:
+    """The names of each split's images and labels, and those of the images without labels."""
     if keys == ["arr_0", "arr_1"]:
-        return {_ALL: ("arr_0", "arr_1")}
+        return {_ALL: ("arr_0", "arr_1")}, []
     labels = _by_split(keys, _LABELS, where)
     images = _by_split([key for key in keys if key not in labels.values()], _IMAGES, where)
     if not (pairs := {s: (key, labels[s]) for s, key in images.items() if s in labels}):
@@ -215,9 +284,7 @@ def _pair_up(keys: list[str], where: Path) -> dict[str, tuple[str, str]]:
             f"{where} holds {quoted(keys, 20) or 'no arrays'}: expected images with their labels, "
             "named like x_train and y_train, train_images and train_labels, or images and labels."
         )
-    if unlabelled := [key for split, key in images.items() if split not in labels]:
-        warn(f"{where} has no labels for {quoted(unlabelled)}, which is left out.")
-    return pairs
+    return pairs, [key for split, key in images.items() if split not in labels]
 
 
 def _by_split(keys: list[str], kind: re.Pattern[str], where: Path) -> dict[str, str]:
@@ -229,19 +296,3 @@ def _by_split(keys: list[str], kind: re.Pattern[str], where: Path) -> dict[str, 
                 "use. Remove or rename the other."
             )
     return found
-
-
-def _as_levels(images: np.ndarray, name: str) -> np.ndarray:
-    """As uint8 or uint16. A part at a time, since a float copy of all would not fit."""
-    white = white_level(images, name)
-    if images.dtype in (np.uint8, np.uint16):
-        return images
-    levels, moved = np.empty(images.shape, np.uint8), 0.0
-    step = max(1, _VALUES_AT_ONCE // images[0].size)
-    for start in range(0, len(images), step):
-        exact = images[start : start + step].astype(np.float32) * (255 / white)
-        levels[start : start + step] = rounded = exact.round()
-        moved = max(moved, float(np.abs(exact - rounded).max()))
-    if moved > 0.1:
-        warn(f"Rounding to 8 bits moved {name} by up to {moved:.1f}/255, in every band.")
-    return levels

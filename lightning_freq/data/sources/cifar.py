@@ -6,18 +6,18 @@ import re
 import tarfile
 import zlib
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from lightning_freq.data.config import DataConfig
 from lightning_freq.data.image_set import ImageSet
 from lightning_freq.data.sources.arrays import array_images
-from lightning_freq.data.sources.index import EXTENSIONS
-from lightning_freq.data.sources.splits import SplitSource, choose_splits
+from lightning_freq.data.sources.index import EXTENSIONS, subfolders
+from lightning_freq.data.sources.splits import Source, choose_splits, role_of
 from lightning_freq.errors import InputError, quoted
 
-ARCHIVE_SUFFIXES = (".tar.gz", ".tgz", ".tar")
+_ARCHIVE_SUFFIXES = (".tar.gz", ".tgz", ".tar")
 _USUAL_NAME = re.compile(r"cifar-(10|100)-(batches-py|batches-bin|python|binary)(\.tar\.gz|\.tar)?")
 _PART = re.compile(
     r"(data_batch_[1-5]|test_batch|train|test)(\.bin)?"
@@ -33,7 +33,7 @@ _SAFE_NAMES = {
 }
 
 
-def is_unpacked_cifar(folder: Path) -> bool:
+def _is_unpacked(folder: Path) -> bool:
     marks = ("data_batch_1", "data_batch_1.bin", "test_batch", "test_batch.bin")
     marks_of_100 = (("meta", "test"), ("fine_label_names.txt", "test.bin"))
     return any((folder / name).is_file() for name in marks) or any(
@@ -41,13 +41,12 @@ def is_unpacked_cifar(folder: Path) -> bool:
     )
 
 
-def cifar_inside(folder: Path, builtin: str | None) -> Path | None:
+def _cifar_inside(folder: Path, builtin: str | None) -> Path | None:
     """The CIFAR folder or archive in a folder that it was downloaded to, as by torchvision."""
     found = {
         path: f"cifar{named[1]}"
         for path in sorted(folder.glob("cifar-*"))
-        if (named := _USUAL_NAME.fullmatch(path.name))
-        and (path.is_file() or is_unpacked_cifar(path))
+        if (named := _USUAL_NAME.fullmatch(path.name)) and (path.is_file() or _is_unpacked(path))
     }
     paths = [path for path in found if found[path] == builtin] or list(found)
     if len({found[path] for path in paths}) > 1:
@@ -57,7 +56,7 @@ def cifar_inside(folder: Path, builtin: str | None) -> Path | None:
     return min(paths, key=Path.is_file, default=None)
 
 
-class CifarSource(SplitSource):
+class CifarSource(Source):
     def __init__(self, path: Path, config: DataConfig) -> None:
         self._path, self._config = path, config
         self._parts = _read_parts(path)
@@ -70,16 +69,32 @@ class CifarSource(SplitSource):
         }
         if not self._files:
             raise InputError(f"{path} is not CIFAR. Unpack it, and give the folder as data.path.")
-        self._splits = choose_splits(list(self._files), config, path)
+        self.splits = choose_splits(list(self._files), config, path)
+
+    @classmethod
+    def open(cls, path: Path, config: DataConfig) -> Self | None:
+        if path.is_file():
+            return cls(path, config) if path.name.lower().endswith(_ARCHIVE_SUFFIXES) else None
+        if not path.is_dir() or config.labels is not None:
+            return None
+        if _is_unpacked(path):
+            return cls(path, config)
+        # Folders of images go before an archive that lies beside them.
+        folders = subfolders(path)
+        if any(role_of(name)[0] for name in folders):
+            return None
+        inside = _cifar_inside(path, config.builtin)
+        return cls(inside, config) if inside and (inside.is_dir() or not folders) else None
 
     def describe(self) -> str:
         name = "CIFAR-10" if self._is_10 else "CIFAR-100"
-        return self._splits.describe(lambda split: f'{name}\'s "{split}"')
+        return self.splits.describe(lambda split: f'{name}\'s "{split}"')
 
-    def _load(self, split: str) -> ImageSet:
+    def load(self, split: str) -> ImageSet:
         try:
             images, labels = zip(*map(self._batch, self._files[split]), strict=True)
-            names = np.array(self._class_names(), dtype=str)[np.concatenate(labels)]
+            classes = self._class_names()
+            names = np.array(classes, dtype=str)[np.concatenate(labels)]
         except InputError:
             raise
         # A damaged pickle raises many types.
@@ -88,7 +103,7 @@ class CifarSource(SplitSource):
                 f'{self._path}: the files of "{split}" are damaged, or are not CIFAR\'s: {error}.'
             ) from error
         pixels = np.ascontiguousarray(np.concatenate(images).transpose(0, 2, 3, 1))
-        return array_images(split, pixels, names, self._config, self._path)
+        return array_images(split, pixels, names, self._config, self._path, classes)
 
     def _batch(self, name: str) -> tuple[np.ndarray, np.ndarray]:
         if not self._suffix:

@@ -1,15 +1,19 @@
 """Synthetic images whose class is written into known frequencies, and nowhere else."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
-import numpy as np
 import pyarrow as pa
 import torch
 from PIL import Image
 
+from lightning_freq.data.classes import Naming
+from lightning_freq.data.config import DataConfig
+from lightning_freq.data.decode import Header
 from lightning_freq.data.image_set import ImageSet
+from lightning_freq.data.readers import ImageReader
+from lightning_freq.data.sources.splits import Source, Splits
 from lightning_freq.errors import InputError
 
 CUES = {22: 14 / 255, 82: 6 / 255}
@@ -25,8 +29,9 @@ def cue_bin(radius: int, label: int) -> tuple[int, int]:
 
 
 @dataclass(frozen=True)
-class DemoSource:
+class DemoSource(Source, ImageReader):
     size: int
+    splits = Splits("train", "val")
 
     def __post_init__(self) -> None:
         if self.size <= 2 * min(CUES):
@@ -34,22 +39,27 @@ class DemoSource:
                 f"data.size={self.size}: the demo needs at least {2 * min(CUES) + 1} to hold a cue."
             )
 
-    def train(self) -> ImageSet:
-        return self._split("train")
-
-    def val(self) -> ImageSet:
-        return self._split("val")
-
     def describe(self) -> str:
         return "generated training and validation images"
 
-    def _split(self, split: str) -> ImageSet:
-        rows = np.arange(_IMAGES[split], dtype=np.int32)
+    def load(self, split: str) -> ImageSet:
+        rows = range(_IMAGES[split])
         ids = pa.array([f"{split}/{row}" for row in rows])
         classes = tuple(f"{angle} degrees" for angle in ANGLES)
-        return ImageSet(ids, rows % len(ANGLES), classes, self.draw)
+        labels = pa.array([classes[row % len(classes)] for row in rows])
+        images = ImageSet.of(ids, labels, self, DataConfig())
+        # In the order of their angles, which is not that of their names.
+        images = images.relabel([classes.index(name) for name in images.classes], classes)
+        return replace(images, naming=Naming(classes, classes))
 
-    def draw(self, image: str) -> Image.Image:
+    def header(self, image: str) -> Header:
+        return Header((self.size, self.size))
+
+    def stored(self, image: str) -> bytes:
+        """A generated image is known by its id alone."""
+        return image.encode()
+
+    def read(self, image: str) -> Image.Image:
         """A 1/f background plus the cues at random phases.
 
         The sum never reaches 0 or 1, since clipping would copy the cues into other bands.

@@ -1,28 +1,32 @@
 """Finds the source that the settings name, and takes from it what a run needs."""
 
 import logging
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from lightning_freq.data.checks import doubt_images
-from lightning_freq.data.config import DataConfig
-from lightning_freq.data.image_set import ImageSet, Source
-from lightning_freq.data.sources.arrays import SUFFIXES, ArraySource, array_files
-from lightning_freq.data.sources.cifar import (
-    ARCHIVE_SUFFIXES,
-    CifarSource,
-    cifar_inside,
-    is_unpacked_cifar,
+from lightning_freq.data.checks import (
+    faint_in_sample,
+    refuse_lossy_reading,
+    warn_if_faint,
+    warn_if_resampled,
 )
+from lightning_freq.data.config import DataConfig
+from lightning_freq.data.head import label_with_outputs
+from lightning_freq.data.image_set import ImageSet
+from lightning_freq.data.sources.arrays import ArraySource
+from lightning_freq.data.sources.cifar import CifarSource
 from lightning_freq.data.sources.demo import DemoSource
 from lightning_freq.data.sources.downloads import download
 from lightning_freq.data.sources.folders import FolderSource
-from lightning_freq.data.sources.index import subfolders
 from lightning_freq.data.sources.parquet import ParquetSource, parquet_files
-from lightning_freq.data.sources.splits import released_train_split, role_of
+from lightning_freq.data.sources.splits import Source, released_train_split
 from lightning_freq.data.transforms import small_side
 from lightning_freq.distributed import ranks
 from lightning_freq.errors import InputError, capture_warnings, nearest, quoted, warn
+
+SOURCES: tuple[type[Source], ...] = (ParquetSource, CifarSource, ArraySource, FolderSource)
+"""The first that recognises `data.path` reads it. The last takes any folder."""
 
 log = logging.getLogger(__name__)
 
@@ -31,12 +35,9 @@ def open_source(config: DataConfig, size: int) -> Source:
     if config.is_demo:
         return DemoSource(size)
     path = _location(config)
-    if path.is_dir():
-        return _open_folder(path, config)
-    if path.is_file() and path.name.lower().endswith(SUFFIXES):
-        return ArraySource(path, config)
-    if path.is_file() and path.name.lower().endswith(ARCHIVE_SUFFIXES):
-        return CifarSource(path, config)
+    for kind in SOURCES:
+        if source := kind.open(path, config):
+            return source
     siblings = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
     raise InputError(
         f'data.path "{path}" is not a folder, a CIFAR archive, or a .npz or .npy file.'
@@ -50,23 +51,6 @@ def _location(config: DataConfig) -> Path:
     if config.builtin is None:
         raise InputError("no data: give data.path=FOLDER, or DATA=FOLDER with make.")
     return download(config.builtin)
-
-
-def _open_folder(root: Path, config: DataConfig) -> Source:
-    if config.labels is not None:
-        return FolderSource(root, config)
-    if parquet_files(root):
-        return ParquetSource(root, config)
-    if is_unpacked_cifar(root):
-        return CifarSource(root, config)
-    # Folders of images go before an archive or arrays that lie beside them.
-    folders = subfolders(root)
-    cifar = None if any(role_of(f)[0] for f in folders) else cifar_inside(root, config.builtin)
-    if cifar is not None and (cifar.is_dir() or not folders):
-        return CifarSource(cifar, config)
-    if not folders and array_files(root):
-        return ArraySource(root, config)
-    return FolderSource(root, config)
 
 
 def native_size(config: DataConfig) -> int | None:
@@ -119,23 +103,41 @@ def training_images(config: DataConfig, size: int, seed: int) -> tuple[ImageSet,
             f"{config.path} has only class {quoted(train.classes)}: expected two or more. "
             "Give the folder that holds the class folders, or data.labels=FILE."
         )
+    _refuse_another_order(config, train)
     _introduce(config, source, size, {"training images": train, "validation images": val})
     if val is None:
         return train.split(config.val_fraction, seed)
     return train, replace(align_classes(train, val), is_validation=True)
 
 
+def _refuse_another_order(config: DataConfig, images: ImageSet) -> None:
+    """A training numbers its outputs itself, so `data.class_order` can only agree with that."""
+    if config.class_order is None:
+        return
+    with suppress(InputError):
+        declared = label_with_outputs(images, None, len(images.classes), config)
+        if (declared.labels == images.labels).all():
+            return
+    raise InputError(
+        f"data.class_order={config.class_order} describes a model that is already trained. A "
+        f"training orders its outputs as {quoted(images.classes)}, and stores their names, which "
+        "`eval` then matches. Leave the setting out."
+    )
+
+
 def _introduce(
-    config: DataConfig, source: Source, size: int, used: dict[str, ImageSet | None]
+    config: DataConfig, source: Source, size: int, splits: dict[str, ImageSet | None]
 ) -> None:
-    """Say what was taken as what, and warn of what a sample of the images shows."""
+    """Say what was taken as what, and look at the images before any work."""
     if config.is_demo:
         return
     if ranks.rank() == 0:
         log.info(f"Data: {source.describe()}.")
+    used = {name: images for name, images in splits.items() if images}
+    refuse_lossy_reading([images.survey for images in used.values()], config)
     for name, images in used.items():
-        if images:
-            doubt_images(name, images, size)
+        warn_if_faint(name, faint_in_sample(images))
+        warn_if_resampled(images, size)
 
 
 def align_classes(train: ImageSet, val: ImageSet) -> ImageSet:

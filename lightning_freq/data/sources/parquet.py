@@ -2,20 +2,21 @@
 
 import io
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import pyarrow as pa
 import pyarrow.compute as pc
-from PIL import Image
 
-from lightning_freq.data.classes import as_wordnet_ids, encode_labels
+from lightning_freq.data.classes import as_wordnet_ids
 from lightning_freq.data.config import DataConfig
-from lightning_freq.data.decode import decode
+from lightning_freq.data.decode import File
 from lightning_freq.data.image_set import ImageSet
+from lightning_freq.data.readers import EncodedReader
 from lightning_freq.data.sources.index import is_hidden, subfolders
-from lightning_freq.data.sources.splits import USUAL_NAMES, SplitSource, choose_splits
+from lightning_freq.data.sources.splits import USUAL_NAMES, Source, choose_splits
 from lightning_freq.errors import InputError, quoted
 
 _SPLIT = re.compile(rf"(?:^|[/_-])({'|'.join(USUAL_NAMES)})[/_.-]", re.I)
@@ -48,23 +49,20 @@ def _by_split(root: Path) -> dict[str, list[Path]]:
 
 
 @dataclass(frozen=True)
-class _Rows:
+class _Rows(EncodedReader):
     """Reads the image whose id starts with its row, as in "validation/17/name.JPEG"."""
 
     dataset: Any
     column: str
-    config: DataConfig
 
-    def read(self, image: str) -> Image.Image:
-        return decode(
-            io.BytesIO(self.stored(image)), image, self.config.bit_depth, self.config.alpha
-        )
+    def open(self, image: str) -> tuple[File, object]:
+        return io.BytesIO(self.stored(image)), image
 
     def stored(self, image: str) -> bytes:
         return self.dataset[int(image.split("/")[1])][self.column]["bytes"] or b""
 
 
-class ParquetSource(SplitSource):
+class ParquetSource(Source):
     def __init__(self, root: Path, config: DataConfig) -> None:
         self._root, self._config = root, config
         self._files = _by_split(root)
@@ -74,12 +72,17 @@ class ParquetSource(SplitSource):
                     f'{root} has split "{split}" in each of {quoted(sorted(folders))}. '
                     "Give one of those folders as data.path."
                 )
-        self._splits = choose_splits(list(self._files), config, root)
+        self.splits = choose_splits(list(self._files), config, root)
+
+    @classmethod
+    def open(cls, path: Path, config: DataConfig) -> Self | None:
+        is_parquet = path.is_dir() and config.labels is None and parquet_files(path)
+        return cls(path, config) if is_parquet else None
 
     def describe(self) -> str:
-        return self._splits.describe('the Parquet files of "{}"'.format)
+        return self.splits.describe('the Parquet files of "{}"'.format)
 
-    def _load(self, split: str) -> ImageSet:
+    def load(self, split: str) -> ImageSet:
         try:
             import datasets
         except ImportError as error:
@@ -95,14 +98,13 @@ class ParquetSource(SplitSource):
         features = dataset.features
         images = self._column(features, datasets.Image, "file_column", "image")
         labels = self._column(features, datasets.ClassLabel, "label_column", "label")
-        values = self._labels(dataset.data.column(labels).combine_chunks(), features[labels], split)
-        codes, classes = encode_labels(values, self._config.first_label)
+        names = as_wordnet_ids(getattr(features[labels], "names", ()))
+        values = self._labels(dataset.data.column(labels).combine_chunks(), names, split)
         paths = pc.struct_field(dataset.data.column(images), "path").to_pylist()
         ids = [f"{split}/{row}/{Path(path or str(row)).name}" for row, path in enumerate(paths)]
-        rows = _Rows(
-            dataset.cast_column(images, datasets.Image(decode=False)), images, self._config
-        )
-        return ImageSet(pa.array(ids), codes, classes, rows.read, rows.stored)
+        encoded = dataset.cast_column(images, datasets.Image(decode=False))
+        rows = _Rows(self._config, encoded, images)
+        return ImageSet.of(pa.array(ids), values, rows, self._config, stored_order=names)
 
     def _column(self, features: dict[str, Any], kind: type, key: str, usual: str) -> str:
         given = getattr(self._config, key)
@@ -115,11 +117,9 @@ class ParquetSource(SplitSource):
             )
         return name
 
-    def _labels(self, values: pa.Array, feature: Any, split: str) -> pa.Array:
+    def _labels(self, values: pa.Array, names: Sequence[str], split: str) -> pa.Array:
         if values.null_count or (
             pa.types.is_integer(values.type) and pc.min(values).as_py() < 0  # the Hub's "unknown"
         ):
             raise InputError(f'{self._root}: split "{split}" has images without a label.')
-        if hasattr(feature, "names"):
-            return pa.array(as_wordnet_ids(feature.names)).take(values)
-        return values.cast(pa.string())
+        return pa.array(names).take(values) if names else values.cast(pa.string())

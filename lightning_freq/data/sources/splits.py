@@ -4,21 +4,24 @@ import os
 import re
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 from pathlib import Path
+from typing import Self
 
 from lightning_freq.data.config import DataConfig
 from lightning_freq.data.image_set import ImageSet
 from lightning_freq.data.sources.index import list_images, subfolders
-from lightning_freq.errors import InputError, nearest, quoted, warn
+from lightning_freq.errors import InputError, nearest, quoted
 
 TRAIN_NAMES = ("train", "training")
 VAL_NAMES = ("val", "valid", "validation")
 TEST_NAMES = ("test", "testing")
 USUAL_NAMES = TRAIN_NAMES + VAL_NAMES + TEST_NAMES
 NO_SPLITS = "."
+IN_EACH_CLASS = "*/"
+"""Starts the name of a split that is a subfolder of every class, as in "*/train"."""
 NAME_THEM = "Name the splits with data.train_split=NAME and data.val_split=NAME"
 _WORDS = {
     "train": TRAIN_NAMES,
@@ -40,19 +43,32 @@ class Splits:
         return ", ".join(parts) + (f"; not used: {quoted(self.unused)}" if self.unused else "")
 
 
-class SplitSource(ABC):
-    """A `Source` that loads each split by its name."""
+class Source(ABC):
+    """A data set as it is stored. Data without a validation split is all in `train`.
 
-    _splits: Splits
+    A new kind sets `splits`, gives `open` and `load`, and is listed in `opening.SOURCES`.
+    """
 
-    def train(self) -> ImageSet | None:
-        return self._load(self._splits.train) if self._splits.train else None
+    splits: Splits
 
-    def val(self) -> ImageSet | None:
-        return self._load(self._splits.val) if self._splits.val else None
+    @classmethod
+    def open(cls, path: Path, config: DataConfig) -> Self | None:
+        """The source at `data.path`, or None if the data there is of another kind."""
+        return None
 
     @abstractmethod
-    def _load(self, split: str) -> ImageSet: ...
+    def load(self, split: str) -> ImageSet:
+        """One split's images, made with `ImageSet.of`."""
+
+    def train(self) -> ImageSet | None:
+        return self.load(self.splits.train) if self.splits.train else None
+
+    def val(self) -> ImageSet | None:
+        return self.load(self.splits.val) if self.splits.val else None
+
+    def describe(self) -> str:
+        """Which of its parts are taken as what."""
+        return self.splits.describe()
 
 
 def role_of(name: str) -> tuple[str | None, str]:
@@ -117,6 +133,10 @@ OR_CLASSES = f"If these folders are classes, give data.train_split={NO_SPLITS}"
 
 def find_splits(root: Path, config: DataConfig) -> Splits:
     """The folders of the training and validation images, relative to `root`."""
+    if config.train_split != NO_SPLITS and (inner := _splits_in_each_class(root)):
+        chosen = choose_splits(inner, config, root / "*")
+        train, val = (name and IN_EACH_CLASS + name for name in (chosen.train, chosen.val))
+        return Splits(train, val, chosen.unused)
     train, val = (_named(root, key, getattr(config, key)) for key in ("train_split", "val_split"))
     if train == NO_SPLITS and val is None:
         return Splits(NO_SPLITS, None)
@@ -127,7 +147,7 @@ def find_splits(root: Path, config: DataConfig) -> Splits:
             raise InputError(f"{root}: data.train_split and data.val_split overlap.")
         names = [name for name in names if not any(_overlap(root / name, root / g) for g in given)]
         parts = given + [name for name in names if role_of(name)[0]]
-    elif len(names) == 1 and not role_of(names[0])[0] and _has_splits(root / names[0]):
+    elif len(names) == 1 and not role_of(names[0])[0] and are_splits(subfolders(root / names[0])):
         inner = find_splits(root / names[0], config)
         train, val = (name and f"{names[0]}/{name}" for name in (inner.train, inner.val))
         return Splits(train, val, inner.unused)
@@ -148,6 +168,24 @@ def released_train_split(root: Path) -> str | None:
     return usual[0] if len(usual) == 1 and is_split else None
 
 
+def _splits_in_each_class(root: Path) -> list[str]:
+    """The folders' names, for a layout such as "cat/train", "cat/test", "dog/train"."""
+    classes, names = subfolders(root), set()
+    for name in classes:
+        inner = subfolders(root / name)
+        training = [one for one in inner if role_of(one)[0] == "train"]
+        # A training folder with folders of its own may hold the classes.
+        if not training or len(subfolders(root / name / training[0])) > 1:
+            return []
+        names.update(inner)
+    return sorted(names) if len(classes) > 1 and are_splits(names) else []
+
+
+def are_splits(names: Iterable[str]) -> bool:
+    """Whether the names speak of two or more kinds of split."""
+    return len({role_of(name)[0] for name in names} - {None}) > 1
+
+
 def _split_folders(root: Path, names: list[str], *, has_label_file: bool) -> list[str]:
     """Those of the folders that are splits: none, if they are classes."""
     usual = [name for name in names if name.lower() in USUAL_NAMES]
@@ -165,7 +203,7 @@ def _split_folders(root: Path, names: list[str], *, has_label_file: bool) -> lis
     if named and (named == alike or named == names == list(nested)[:1]):
         return named
     if not has_label_file and len(alike) >= max(2, len(names) / 2):
-        _doubt_classes(root, {name: nested[name] for name in alike})
+        _refuse_if_splits(root, {name: nested[name] for name in alike})
     return []
 
 
@@ -192,16 +230,11 @@ def _splits_beside(
     return found
 
 
-def _doubt_classes(root: Path, alike: dict[str, set[str]]) -> None:
+def _refuse_if_splits(root: Path, alike: dict[str, set[str]]) -> None:
     """Folders with the same subfolders are splits, or classes that are divided in one way."""
     counts = Counter(name for names in alike.values() for name in names)
     shared = sorted(name for name, count in counts.items() if count > 1)
-    if all(role_of(name)[0] for name in shared):
-        warn(
-            f"Each class folder of {root} has its own {quoted(shared)}. They are taken together, "
-            "and not as splits. To keep them apart, move them to train/CLASS and val/CLASS."
-        )
-    elif len(alike) <= max(3, len(shared)):
+    if len(alike) <= max(3, len(shared)) and not are_splits(shared):
         raise InputError(
             f"{root}: {quoted(alike)} each hold the folders {quoted(shared)}, so they may be "
             f"splits or classes. {NAME_THEM}. {OR_CLASSES}"
@@ -228,10 +261,6 @@ def _unwrapped(root: Path, name: str) -> str:
     if is_wrapper and len(subfolders(root / name / inner[0])) > 1:
         return f"{name}/{inner[0]}"
     return name
-
-
-def _has_splits(folder: Path) -> bool:
-    return len({role_of(name)[0] for name in subfolders(folder)} - {None}) > 1
 
 
 def _named(root: Path, key: str, name: str | None) -> str | None:
