@@ -3,8 +3,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import torch
+from PIL import Image
 from scipy import stats
 
+from lightning_freq import analyze
 from lightning_freq.report.tables import to_latex, write_csv
 from lightning_freq.results.aggregate import budget_curve
 from lightning_freq.results.statistics import paired, proportion
@@ -68,3 +71,47 @@ def test_class_names_stay_text_in_a_spreadsheet_and_in_latex():
         ["a_b & 5%", 0, -0.5],
     ]
     assert r"a\_b \& 5\% & 1 \\" in to_latex(table[["class", "images"]])
+
+
+def test_a_worst_case_costs_the_passes_of_all_its_attacks():
+    cheap = rows([1, 0], "full", "fpgd", "full", passes=[20, 4])
+    dear = rows([0, 1], "full", "apgd", "full", passes=[50, 200])
+    assert run(cheap, dear, bounded=["apgd", "fpgd"]).strongest["passes"].item() == 137
+
+
+def test_data_with_some_of_the_classes_gets_a_second_top_1_among_them():
+    class Neighbours(torch.nn.Module):
+        """Right on red. On green it likes blue best, which is not in the data, and green next."""
+
+        def forward(self, pixels):
+            red, green, _ = pixels.mean((2, 3)).T
+            return torch.stack([red, green, 2 * green], 1)
+
+    for colour in ("red", "green"):
+        Path("data", colour).mkdir(parents=True)
+        for i in range(10):
+            Image.new("RGB", (8, 8), colour).save(f"data/{colour}/{i}.png")
+    settings = {"normalisation": "none", "classes": ["red", "green", "blue"], "workers": 0}
+    found = analyze(Neighbours(), "data", "full", **settings)
+    columns = ["top1", "top1_subset", "top1_subset_low", "top1_subset_high"]
+    expected = [0.5, 1, *stats.binomtest(20, 20).proportion_ci()]
+    assert found.clean[columns].iloc[0].tolist() == pytest.approx(expected)
+    assert found.metrics()["val/top1_subset"] == 1
+    assert "subset top-1" in repr(found)
+    assert "top1_subset" not in run(rows([1, 0])).results
+
+
+@pytest.mark.parametrize(
+    ("name", "said"),
+    [
+        ("training_images_left_out", "trained on them: 64"),
+        ("training_images_kept", "trained on 64 of these images"),
+        ("chose_checkpoint", "chosen as best.ckpt by 64"),
+    ],
+)
+def test_images_that_took_part_in_training_are_counted_everywhere(name, said, capsys):
+    found = run(rows(first(150)), **{name: 64})
+    assert found.results[name].item() == 64
+    found.print_tables()
+    assert said in capsys.readouterr().out
+    assert said in found._repr_html_()

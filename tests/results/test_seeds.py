@@ -1,19 +1,11 @@
-import json
-from pathlib import Path
-
 import numpy as np
 import pandas as pd
 import pytest
-import yaml
 from scipy import stats
 
-from lightning_freq import InputError, ResultWarning
-from lightning_freq.cli import main
-from lightning_freq.commands.compare import print_comparison
-from lightning_freq.report.page import Figure
-from lightning_freq.report.report import folder_page
-from lightning_freq.results.statistics import holm, paired, proportion
-from lightning_freq.studies.summary import redraw
+from lightning_freq.report.tables import accuracy_grid
+from lightning_freq.results.run import paired_table, pooled
+from lightning_freq.results.statistics import holm, mean_score, paired, proportion
 from tests.results.made_up import first, rows, run
 
 
@@ -22,6 +14,10 @@ def trainings(generator, difficulty, seeds, skill, spread):
     luck = spread * generator.normal(size=seeds)
     noise = generator.normal(size=(len(difficulty), seeds))
     return pd.DataFrame(skill + luck - difficulty[:, None] + noise > 0).astype(float)
+
+
+def accuracies(per_cents, start=0):
+    return pd.DataFrame({start + i: first(100 * n, 10_000) for i, n in enumerate(per_cents)})
 
 
 @pytest.mark.slow
@@ -43,96 +39,100 @@ def test_intervals_cover_the_mean_over_all_seeds_and_images(seeds, spread):
 
 
 def test_where_images_are_plenty_the_seeds_decide_as_in_students_tests():
-    def seeds(counts, start=0):
-        return pd.DataFrame({start + i: first(100 * n, 10_000) for i, n in enumerate(counts)})
-
     before, after = [50, 60, 70], [62, 80, 75]
-    pair, expected = paired(seeds(before), seeds(after)), stats.ttest_rel(after, before)
+    pair, expected = paired(accuracies(before), accuracies(after)), stats.ttest_rel(after, before)
     assert pair.p_value == pytest.approx(expected.pvalue, rel=0.02)
     interval = np.array(expected.confidence_interval()) / 100
     assert pair.change[1:] == pytest.approx(interval, abs=0.002)
-    # Other seeds are not paired, and so leave more doubt.
-    assert paired(seeds(before), seeds(after, start=3)).change.low < pair.change.low - 0.1
+    # Other seeds are not paired, and so give a wider interval.
+    assert paired(accuracies(before), accuracies(after, start=3)).change.low < pair.change.low - 0.1
 
 
 def test_holms_adjustment():
     assert holm([0.04, 0.01, 0.03, 0.005]).tolist() == pytest.approx([0.06, 0.03, 0.06, 0.02])
 
 
-def store(name, right, *, command="train", parts=(), **settings):
-    folder = Path("runs", name)
-    run(rows(right), *parts).records.write(folder / "records.parquet")
-    manifest = {"format_version": 2, "finished": True, "identity": {"command": command}}
-    (folder / "run.json").write_text(json.dumps(manifest))
-    (folder / "config.yaml").write_text(yaml.safe_dump({"seed": 0, "out": name} | settings))
-    return folder
+def test_other_seeds_and_a_lone_seed_get_students_margin_too():
+    before, after = accuracies([50, 60, 70]), accuracies([62, 80, 75], start=3)
+    t = stats.t.isf(0.025, 2)
+    errors = stats.sem([0.5, 0.6, 0.7]), stats.sem([0.62, 0.8, 0.75])
+    change = paired(before, after).change
+    assert change.high - change.value == pytest.approx(t * np.hypot(*errors), abs=0.002)
+    change = paired(before, accuracies([60])).change
+    assert change.high - change.value == pytest.approx(t * 0.1 * np.sqrt(4 / 3), abs=0.002)
 
 
-def test_a_folder_pools_only_runs_that_differ_in_their_seed():
-    for seed, count in enumerate([100, 110, 120]):
-        trained = store(f"a-seed{seed}", first(count), seed=seed)
-        store(
-            f"b-seed{seed}", first(count - 50), command="eval", model={"checkpoint": str(trained)}
-        )
-    store("longer", first(190), seed=3, train={"epochs": 2})
-    page = folder_page(Path("runs"))
-    table = next(figure for figure in page.figures if figure.name == "bands").numbers
-    assert dict(zip(table["run"], table["top1"], strict=True)) == pytest.approx(
-        {"a": 0.55, "b": 0.3, "longer": 0.95}
-    )
-    assert '3 seeds. With one seed, those of "longer"' in page.facts["Intervals"]
+def test_an_accuracy_over_seeds_has_students_interval():
+    expected = stats.ttest_1samp([0.5, 0.6, 0.7], 0).confidence_interval()
+    assert proportion(accuracies([50, 60, 70]))[1:] == pytest.approx(expected, abs=0.002)
 
 
-def test_compare_pairs_any_number_of_runs_on_their_common_images(capsys):
-    store("a", first(100))
-    store("b", first(90, 120))
-    store("c", first(101))
-    assert main(["compare", "runs", "--out", "compared"]) == 0
-    assert "b is below a, at 75.0% against 83.3%" in capsys.readouterr().out
-    table = pd.read_csv("compared/export/comparison.csv").set_index("run")
-    assert table["images"].to_dict() == {"b": 120, "c": 200}
-    assert table["change"].tolist() == pytest.approx([-10 / 120, 1 / 200])
-    assert table.loc["b", "p_holm"] == pytest.approx(2 * 2 / 2**10)
-    assert table.loc["b", "change_high"] < 0 < table.loc["c", "change_high"]
-    assert "-8.3 {[}" in Path("compared/export/comparison.tex").read_text()
-    for path in Path("compared/export").glob("*.csv"):
-        assert "[" not in path.read_text()
+def test_peers_with_one_variance_give_the_t_test_on_all_their_degrees_of_freedom():
+    sides = [accuracies([start, start + 10, start + 20]) for start in (40, 50, 60)]
+    change = paired(sides[0], sides[1], peers=sides).change
+    margin = stats.t.isf(0.025, 6) * 0.1 * np.sqrt(2 / 3)
+    assert change.high - change.value == pytest.approx(margin, abs=0.002)
 
 
-def test_a_table_that_came_formatted_is_still_exported_as_numbers():
-    table = pd.DataFrame(
-        {"run": ["a [1]", "b"], "gap [95%]": ["-0.50 [-0.75, +0.25]", "cannot tell"]}
-    )
-    stored = pd.read_csv(Figure("gaps", "", "", table).save("gaps.csv"))
-    assert stored.iloc[0].tolist()[:4] == ["a [1]", -0.5, -0.75, 0.25]
-    assert stored["gap note"][1] == "cannot tell"
+def test_a_mean_of_unbounded_scores_is_students_test_over_images():
+    scores = pd.DataFrame({0: np.random.default_rng(0).normal(3, 8, size=12)})
+    found, expected = mean_score(scores, bounded=False), stats.ttest_1samp(scores[0], 0)
+    assert found.change == pytest.approx((scores[0].mean(), *expected.confidence_interval()))
+    assert found.p_value == pytest.approx(expected.pvalue)
 
 
-def test_two_seeds_can_still_be_compared_with_each_other(capsys):
-    print_comparison(store("one", first(100)), store("two", first(150), seed=1))
-    assert "+25.0 [" in capsys.readouterr().out
+def test_a_mean_of_differences_has_the_paired_interval():
+    before, after = pd.Series(first(30, 40)), pd.Series(first(36, 40))
+    found = mean_score(after.astype(float) - before)
+    assert (found.change, found.p_value) == paired(before, after)[3:5]
+    assert (*found.change, found.p_value) == pytest.approx((0.15, 0.027, 0.259, 0.031), abs=5e-4)
 
 
-def test_compare_names_the_run_that_shares_no_image():
-    ours, same = store("a", first(100)), store("b", first(100))
-    run(rows([1, 1], image=["x", "y"])).records.write(Path("other/records.parquet"))
-    with pytest.warns(ResultWarning, match="other shares no image"):
-        print_comparison(ours, same, Path("other"))
-    with pytest.raises(InputError, match="shares no image"):
-        print_comparison(ours, Path("other"))
-    with pytest.raises(InputError, match="only one run"):
-        print_comparison(ours)
+def seed(right):
+    steps = np.where(first(right // 2), -1, 1)
+    return run(rows(first(right)), rows(steps < 0, "full", "fpgd", "full", fooled_step=steps))
 
 
-@pytest.mark.parametrize("name", ["report.html", "export/bands.csv"])
-def test_a_report_replaces_its_own_files_and_never_the_users(name):
-    store("a", first(100))
-    mine = Path("runs", name)
-    mine.parent.mkdir(exist_ok=True)
-    mine.write_text("mine")
-    with pytest.raises(InputError, match="not written by"):
-        redraw(Path("runs"), export=True)
-    assert mine.read_text() == "mine"
-    mine.unlink()
-    for _ in range(2):
-        redraw(Path("runs"), export=True)
+def clean_and_attacked(found):
+    yield {}, found.correct(found.key("full")), found.correct(found.key("full", "fpgd"))
+
+
+def test_pooled_tables_count_each_image_once():
+    found = pooled({0: seed(100), 1: seed(120), 2: seed(140)}, "net")
+    for table in (found.results, found.budgets, found.epochs):
+        assert (set(table["images"]), set(table["seeds"])) == ({200}, {3})
+    assert set(found.classes["images"]) == {20}
+    assert found.correct(found.key("full")).shape == (200, 3)
+    assert found.records.frame()["seed"].value_counts().to_dict() == {0: 400, 1: 400, 2: 400}
+    (row,) = paired_table([found], clean_and_attacked).to_dict("records")
+    assert (row["images"], row["change"]) == (200, pytest.approx(-0.3))
+
+
+def test_an_accuracy_adds_students_margin_to_that_of_the_images():
+    found = pooled({0: seed(100), 1: seed(120), 2: seed(140)}, "net")
+    of_images = stats.binomtest(120, 200).proportion_ci().high - 0.6
+    of_seeds = stats.t.isf(0.025, 2) * 0.1 / np.sqrt(3)
+    expected = pytest.approx(0.6 + np.hypot(of_images, of_seeds))
+    assert found.clean["top1_high"].item() == expected
+    assert proportion(found.correct(found.key("full"))).high == expected
+
+
+def test_two_seeds_show_their_own_values():
+    found = pooled({3: seed(100), 4: seed(140)}, "net")
+    assert found.clean[["top1", "top1_seed3", "top1_seed4"]].iloc[0].tolist() == [0.6, 0.5, 0.7]
+    assert "] (50.0, 70.0)" in repr(found)
+    grid = accuracy_grid(paired_table([found], clean_and_attacked), "run", "images", "change")
+    assert grid[200].item().endswith("] (-25.0, -35.0)")
+
+
+def test_a_paired_table_pools_the_seeds_variance_only_when_asked():
+    reference = accuracies([40, 50, 60])
+    sides = {"a": accuracies([55, 65, 75]), "b": accuracies([40, 50, 60])}
+    runs = [seed(100).named(name) for name in sides]
+
+    def pairs(found):
+        yield {"band": "full"}, reference, sides[found.name]
+
+    expected = paired(reference, sides["a"], peers=[reference, *sides.values()]).change.low
+    assert paired_table(runs, pairs, pool_seeds=True)["change_low"][0] == expected < 0
+    assert paired_table(runs, pairs)["change_low"][0] > 0.1
