@@ -162,7 +162,9 @@ def mean_over_seeds(rows: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
     by_seed = rows.pivot(index=keys, columns="seed", values="top1").add_prefix("top1_seed")
     table = table.join(by_seed, on=keys)
     # A mean over only the seeds whose attack worked would not be the experiment's.
-    table.loc[table["images"] == 0, table.columns.str.match("top|correct|reference")] = np.nan
+    table.loc[
+        table["images"] == 0, table.columns.str.match("top|correct|reference|change|p_value")
+    ] = np.nan
     return table
 
 

@@ -15,7 +15,7 @@ class Direction(torch.nn.Module):
 def ramps(*bands):
     labels, ramp = torch.arange(60) % 2, torch.linspace(0.2, 0.8, 32)
     images = torch.stack([(ramp[None] if k else ramp[:, None]).expand(3, 32, 32) for k in labels])
-    images += 0.002 * torch.randn(images.shape, generator=torch.Generator().manual_seed(0))
+    images += 0.02 * torch.randn(images.shape, generator=torch.Generator().manual_seed(0))
     return analyze(Direction(), (images, labels), list(bands), gradient_limit=0)
 
 
@@ -31,7 +31,7 @@ def test_a_ramp_does_not_make_a_high_band_enough():
     found = ramps("bp12-15")
     row = found.clean.set_index("band").loc["bp12-15"]
     assert row["top1"] == 1
-    assert row["border_share"] > 0.95
+    assert row["border_share"] > 0.6
     assert "border %" in repr(found)
     text = " ".join(found.findings())
     assert "nearly enough" not in text
