@@ -38,7 +38,8 @@ from lightning_freq.store.checkpoints import Checkpoint
 from lightning_freq.store.records import RecordInfo, StoredRecords
 from lightning_freq.store.run_folder import RunFolder
 from lightning_freq.training.callback import BandEvaluation
-from lightning_freq.training.config import recipe_of
+from lightning_freq.training.config import one_objective, recipe_of
+from lightning_freq.training.ideas import check_bands
 from lightning_freq.training.logging import RunLogger, RunProgress
 from lightning_freq.training.module import BandModule
 from lightning_freq.training.resume import Resuming, RunCheckpointIO
@@ -142,7 +143,8 @@ def _checked_data(config: Config, cluster: Cluster) -> BandDataModule:
     )
     data.seed = config.seed
     training_conditions(data.band, (data.size, data.size), config.eval, config.attack, config.seed)
-    recipe.adversarial.attack(data.band, data.size)
+    objective = one_objective(recipe.objective, recipe.adversarial)
+    check_bands(recipe.augment, objective, data.band, data.size)
     accumulation(data.batch_size, cluster.world_size, config.trainer.accumulate_grad_batches)
     data.val_limit = config.eval.limit
     return data

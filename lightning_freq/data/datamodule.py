@@ -1,8 +1,8 @@
 """The LightningDataModule: workers crop to uint8, and the device converts and filters."""
 
 import logging
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from os import PathLike, fspath
 from typing import Any, NamedTuple
@@ -29,6 +29,7 @@ from lightning_freq.data.sampler import EpochSampler
 from lightning_freq.data.sources.opening import native_size, training_images
 from lightning_freq.data.transforms import CenterCrop, evaluation_crop, training_crop
 from lightning_freq.errors import InputError, capture_warnings, warn
+from lightning_freq.models.classifier import with_channels
 from lightning_freq.models.normalisation import per_channel
 from lightning_freq.spectral import IMAGENET_MEAN, Band, BandFilter, Fill, parse_bands
 
@@ -45,6 +46,50 @@ class Batch(NamedTuple):
     """The same images unfiltered, in [0, 1]."""
     labels: Tensor
     ids: Sequence[str]
+
+
+@dataclass
+class TrainingBatch:
+    """What an objective is given."""
+
+    inputs: Tensor
+    """N×C×H×W, augmented and then filtered."""
+    labels: Tensor
+    """Those of `inputs`: N class numbers, or N×classes probabilities."""
+    pixels: Tensor
+    """The images before any augmentation or filter, in [0, 1]."""
+    clean_labels: Tensor
+    """Those of `pixels` and `clean`."""
+    ids: Sequence[str]
+    """The images' ids, if they come from a `BandDataModule`."""
+    band_filter: BandFilter
+    """The training band's filter."""
+
+    @cached_property
+    def clean(self) -> Tensor:
+        """The images filtered and not augmented. They are computed when first asked for."""
+        return self.band_filter(with_channels(self.pixels, self.inputs.shape[1]))
+
+
+class RandomBands:
+    """An augmentation that filters each image through one of these bands, at random."""
+
+    def __init__(self, *bands: str, fill: Fill) -> None:
+        if not bands:
+            raise InputError("expected one band or more.")
+        self.bands, self._fill = parse_bands(bands), fill
+
+    def __call__(self, pixels: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        return self.filtered(pixels, torch.rand(len(pixels), dtype=torch.float64)), labels
+
+    def filtered(self, pixels: Tensor, draws: Tensor) -> Tensor:
+        """`draws` holds a uniform draw for each image, on the CPU, which picks its band."""
+        choices = (draws * len(self.bands)).long()
+        inputs = torch.empty_like(pixels)
+        for choice in choices.unique().tolist():
+            rows = (choices == choice).nonzero()[:, 0].to(pixels.device, non_blocking=True)
+            inputs[rows] = BandFilter(self.bands[choice], self._fill)(pixels[rows])
+        return inputs
 
 
 class BandDataModule(LightningDataModule):
@@ -108,8 +153,13 @@ class BandDataModule(LightningDataModule):
         """Validate on a subset of this many images."""
         self.val_left_out: Collection[str] = ()
         """The ids of validation images that the model was trained on, which are not measured."""
+        self.augment: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] | None = None
+        """The augmentations of the `BandModule` that is being trained, if it has any."""
+        self.before_training_batch: Callable[[], None] | None = None
+        """Called before a training batch is augmented. Lightning's callbacks come only after."""
 
     def setup(self, stage: str) -> None:
+        self.augment = None
         # Here, since callbacks may copy the module in their own setup, before the module's.
         module = self.trainer and self.trainer.lightning_module
         if match_data := getattr(module, "match_data", None):
@@ -207,24 +257,29 @@ class BandDataModule(LightningDataModule):
             labels=batch.labels.to(device, non_blocking=True),
         )
 
-    def on_after_batch_transfer(self, batch: Loaded, dataloader_idx: int = 0) -> Batch:
+    def on_after_batch_transfer(
+        self, batch: Loaded, dataloader_idx: int = 0
+    ) -> Batch | TrainingBatch:
         training = self.trainer is None or self.trainer.training
+        if training and self.before_training_batch:
+            self.before_training_batch()
         if any(batch.damage):
             batch = self._without_damage(batch, training)
-        pixels = to_pixels(batch.pixels)
-        if training and self.random_bands:
-            inputs = self._through_random_bands(pixels, batch.lots)
+        pixels, band_filter = to_pixels(batch.pixels), BandFilter(self.band, self.fill)
+        if not training:
+            return Batch(band_filter(pixels), pixels, batch.labels, batch.ids)
+        inputs, labels = pixels, batch.labels
+        if self.augment:
+            inputs, labels = self.augment(inputs, labels)
+        if self.random_bands:
+            # The draws come with the images, so they do not depend on the number of processes.
+            random_bands = RandomBands(*map(str, self.random_bands), fill=self.fill)
+            inputs = random_bands.filtered(inputs, batch.lots)
         else:
-            inputs = BandFilter(self.band, self.fill)(pixels)
-        return Batch(inputs, pixels, batch.labels, batch.ids)
-
-    def _through_random_bands(self, pixels: Tensor, lots: Tensor) -> Tensor:
-        choices = (lots * len(self.random_bands)).long()
-        inputs = torch.empty_like(pixels)
-        for choice in choices.unique().tolist():
-            rows = (choices == choice).nonzero()[:, 0].to(pixels.device, non_blocking=True)
-            inputs[rows] = BandFilter(self.random_bands[choice], self.fill)(pixels[rows])
-        return inputs
+            inputs = band_filter(inputs)
+        if self.augment:
+            return TrainingBatch(inputs, labels, pixels, batch.labels, batch.ids, band_filter)
+        return Batch(inputs, pixels, labels, batch.ids)
 
     def _without_damage(self, batch: Loaded, training: bool) -> Loaded:
         if not self.config.skip_damaged:

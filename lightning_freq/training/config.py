@@ -1,11 +1,14 @@
+"""The `train.*` settings."""
+
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from lightning_freq.attacks import METHODS, Attack
+from lightning_freq.attacks import METHODS, ROLES
 from lightning_freq.attacks.norms import EPS_HINT
 from lightning_freq.effects import NoEffect
 from lightning_freq.errors import InputError, check_choice, check_range
+from lightning_freq.parsing import as_list
 from lightning_freq.spectral import Band, parse_bands, without_files
 
 
@@ -26,22 +29,21 @@ class AdversarialConfig:
 
     def __post_init__(self) -> None:
         check_choice("train.adversarial.method", self.method, (*METHODS, "none"))
-        if self.band.lower() not in ("in", "out"):
+        if self.band.lower() not in ROLES:
             object.__setattr__(self, "band", without_files(self.band))
             Band.parse(self.band)
         check_range("train.adversarial.eps", self.eps, 0, 0.5, EPS_HINT)
         check_range("train.adversarial.steps", self.steps, 1, 1000)
         check_range("train.adversarial.step_size", self.step_size, 0, 1, EPS_HINT)
 
-    def attack(self, training_band: Band, size: int) -> Attack | None:
+    @property
+    def objective(self) -> str | None:
+        """These settings as a value of `train.objective`."""
         if self.method == "none":
             return None
-        if self.band.lower() == "out" and not (~training_band).bins(size, size):
-            raise InputError(f'train.adversarial.band=out: nothing is outside "{training_band}".')
-        roles = {"in": training_band, "out": ~training_band}
-        band = roles.get(self.band.lower()) or Band.parse(self.band)
-        band.check(size, size)
-        return METHODS[self.method](band, self.eps, self.steps, self.step_size, self.random_start)
+        step_size = "null" if self.step_size is None else self.step_size
+        arguments = self.band, self.eps, self.steps, self.method, step_size, self.random_start
+        return ":".join(map(str, ["adversarial", *arguments]))
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,13 @@ class TrainConfig:
     label_smoothing: float = 0.1
     """For the training loss only: attacks use none."""
     limit: int | None = None
-    """Train on a seeded, class-balanced subset of this many images."""
+    """Train on a seeded subset of this many images, in proportion to the classes."""
+    augment: list[str] = field(default_factory=list)
+    """[Augmentations](ideas.md), in order and before the band filter, as in
+    `mixup:0.2,apr,my.py:Mix`."""
+    objective: str | None = None
+    """[What training minimises](ideas.md), such as `paired` or `my.py:Loss`. By default the
+    cross-entropy."""
     random_bands: list[str] = field(default_factory=list)
     """Band augmentation: each training image gets one of these bands or ranges, at random."""
     adversarial: AdversarialConfig = field(default_factory=AdversarialConfig)
@@ -92,17 +100,38 @@ class TrainConfig:
         parse_bands(self.random_bands)
         if not isinstance(self.random_bands, str):
             object.__setattr__(self, "random_bands", list(map(without_files, self.random_bands)))
+        if self.augment or self.objective is not None:
+            self._check_ideas()
+
+    def _check_ideas(self) -> None:
+        # It loads Lightning, which other settings do not need.
+        from lightning_freq.training.ideas import AUGMENTATION, OBJECTIVE, checked_name
+
+        augment = [checked_name(name, AUGMENTATION) for name in as_list(self.augment)]
+        object.__setattr__(self, "augment", augment)
+        if self.objective is not None:
+            object.__setattr__(self, "objective", checked_name(self.objective, OBJECTIVE))
 
 
 # The settings that a `BandModule` takes. The others are for its Trainer and its data.
 _RECIPE = (
     *("optimizer", "lr", "momentum", "weight_decay", "warmup_epochs", "label_smoothing"),
-    *("ema_decay", "adversarial"),
+    *("ema_decay", "adversarial", "augment", "objective"),
 )
 
 
 def recipe_of(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {name: settings[name] for name in _RECIPE if name in settings}
+
+
+def one_objective(objective: Any, adversarial: AdversarialConfig) -> Any:
+    """The objective that was given, or else the one that `train.adversarial` describes."""
+    if objective is not None and adversarial.objective:
+        raise InputError(
+            "train.adversarial is itself an objective, so it cannot go with train.objective. "
+            "Leave one of them out."
+        )
+    return adversarial.objective if objective is None else objective
 
 
 def recipe_from(keywords: Mapping[str, Any]) -> TrainConfig:

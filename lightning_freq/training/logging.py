@@ -1,7 +1,6 @@
 """What a training run logs and shows: metrics.csv, W&B and its progress."""
 
 import logging
-import math
 import time
 from collections import defaultdict
 from collections.abc import Mapping
@@ -12,12 +11,11 @@ from lightning.pytorch.loggers import Logger
 
 from lightning_freq.data.datamodule import BandDataModule
 from lightning_freq.distributed import ranks
-from lightning_freq.errors import RunError
 from lightning_freq.report.terminal import Progress
 from lightning_freq.store.metrics import EVALUATED, Logged, MetricsFile
 from lightning_freq.tracking.tracker import Tracker
 from lightning_freq.training.callback import BandEvaluation
-from lightning_freq.training.metrics import is_logged_step
+from lightning_freq.training.metrics import check_finite, is_logged_step
 
 log = logging.getLogger(__name__)
 
@@ -74,14 +72,6 @@ class RunLogger(Logger):
                 else:
                     shown = evaluation.records, evaluation.results, evaluation.picture
                     self._tracker.log_evaluation(logged, *shown)
-
-
-def check_finite(loss: float, step: int) -> None:
-    if not math.isfinite(loss):
-        raise RunError(
-            f"the loss became {'NaN' if math.isnan(loss) else 'infinite'} by step {step:,}. "
-            "Lower train.lr, set trainer.gradient_clip_val, or use trainer.precision=32-true."
-        )
 
 
 class RunProgress(Callback):

@@ -1,5 +1,6 @@
 """The means that a `BandModule` logs, in which each image counts exactly once."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch.utils.data import DistributedSampler
 from torchmetrics import MeanMetric
 
 from lightning_freq.distributed import ranks
+from lightning_freq.errors import RunError
 
 Totals = Mapping[str, Sequence[float]]
 """The sum and the count behind each mean."""
@@ -52,9 +54,23 @@ class RunningMeans:
         self.restore({})
         return {
             prefix + name: torch.tensor(total / count, dtype=torch.float64)
-            for name, (total, count) in totals.items()
+            for name, (total, count) in sorted(totals.items())
             if count
         }
+
+
+def check_finite(loss: float, step: int, ideas: Sequence[object] = ()) -> None:
+    """Stop a run that has diverged, and name the augmentations and the objective that it uses."""
+    if math.isfinite(loss):
+        return
+    problem = f"the loss became {'NaN' if math.isnan(loss) else 'infinite'} by step {step:,}"
+    remedies = "train.lr, set trainer.gradient_clip_val, or use trainer.precision=32-true."
+    if not ideas:
+        raise RunError(f"{problem}. Lower {remedies}")
+    raise RunError(
+        f"{problem}, with {' and '.join(map(str, ideas))}. Look there for a division by 0, or a "
+        f"root or logarithm of 0. Otherwise lower {remedies}"
+    )
 
 
 def without_padding(rows: Tensor, batch_idx: int, loader: Any) -> Tensor:

@@ -1,7 +1,8 @@
 """The LightningModule that trains a classifier through a band."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from functools import partial
 from os import PathLike
@@ -17,24 +18,32 @@ from torch.nn import functional as F
 from torch.optim.lr_scheduler import LambdaLR
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from lightning_freq.data.datamodule import BandDataModule, Batch
+from lightning_freq.data.datamodule import BandDataModule, Batch, TrainingBatch
 from lightning_freq.errors import InputError
 from lightning_freq.fp32 import disable_tf32
 from lightning_freq.models.config import ModelConfig
 from lightning_freq.models.load import from_checkpoint, weights_file
 from lightning_freq.models.normalisation import per_channel
+from lightning_freq.models.user_code import as_untrusted
 from lightning_freq.spectral import Band, BandFilter, Fill
 from lightning_freq.store.checkpoints import VERSION_KEY, read_torch_file
 from lightning_freq.store.files import FORMAT_VERSION
 from lightning_freq.store.masks import arrays_in
 from lightning_freq.training.arguments import ClassifierArguments
 from lightning_freq.training.batches import LoaderBatches, labels_of
-from lightning_freq.training.config import recipe_from, recipe_of
-from lightning_freq.training.metrics import RunningMeans, is_logged_step, without_padding
+from lightning_freq.training.config import one_objective, recipe_from, recipe_of
+from lightning_freq.training.ideas import Given, Ideas, listed
+from lightning_freq.training.metrics import (
+    RunningMeans,
+    check_finite,
+    is_logged_step,
+    without_padding,
+)
+from lightning_freq.training.objectives.model import TrainingModel
 from lightning_freq.training.optim import make_optimizer, peak_rate, rate_factor
+from lightning_freq.training.state_keys import join_extras, split_extras, use_backbone_keys
 from lightning_freq.training.validation.loop import loop_loader
 
-_BACKBONE = "classifier.backbone."
 # What a checkpoint knows of its model's data, beside the band and the normalisation.
 _LEARNT_FROM_DATA = ("classes", "crop_pct", "interpolation", "squash", "reading", "held_out")
 
@@ -57,6 +66,10 @@ class BandModule(LightningModule):
         fill: The grey that a high-passed image sits on. By default the model's mean.
         inputs: Whether your loader's floats are "pixels" or "normalised" with `mean` and `std`.
             Floats within [0, 1] and uint8 images need no such word.
+        augment: Augmentations, in order and before the filter. Each is a name as in
+            `train.augment`, or a callable `(pixels, labels) -> (pixels, labels)`.
+        objective: What is minimised: a name as in `train.objective`, or a callable
+            `(model, batch) -> loss`. By default the cross-entropy.
         pretrained: Start a named model from its published weights.
         compile: Train through `torch.compile`.
         **recipe: The `train.*` settings `optimizer`, `lr`, `momentum`, `weight_decay`,
@@ -84,13 +97,14 @@ class BandModule(LightningModule):
         normalisation: str | None = None,
         fill: Fill | None = None,
         inputs: str | None = None,
+        augment: Given | Sequence[Given] = (),
+        objective: Given | None = None,
         pretrained: bool = False,
         compile: bool = False,
         **recipe: Any,
     ) -> None:
         super().__init__()
         self.recipe = recipe_from(recipe)
-        self.save_hyperparameters(recipe_of(asdict(self.recipe)))
         config = ModelConfig(
             pretrained=pretrained,
             mean=per_channel("mean", mean),
@@ -103,12 +117,18 @@ class BandModule(LightningModule):
         self.loader_batches = LoaderBatches(
             inputs, knows_normalisation=self._arguments.knows_normalisation
         )
-        # The state dict has the backbone's own keys, so that it also loads without this package.
-        self.register_state_dict_post_hook(_to_backbone_keys)
-        self.register_load_state_dict_pre_hook(_from_backbone_keys)
+        self.ideas = Ideas(listed(augment), one_objective(objective, self.recipe.adversarial))
+        self.ideas.build(self.classifier.spec)
+        names = self.ideas.names()
+        if objective is None:
+            names["objective"] = None
+        self.save_hyperparameters(recipe_of(asdict(self.recipe)) | names)
+        use_backbone_keys(self)
         self.train_means, self.held_out_means = RunningMeans(), RunningMeans()
         self._compile = compile
         self._compiled: Callable[[Tensor], Tensor] | None = None
+        self._schedule: Any = None
+        """The schedule, unless a subclass has its own."""
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
@@ -124,7 +144,8 @@ class BandModule(LightningModule):
         """The module of a checkpoint or a run folder, with the averaged weights if it has any.
 
         Whatever `strict` and `weights_only` say, every weight must fit, and no code in the file
-        is run. So a network of your own must be given again, as `model`.
+        is run. So a network of your own must be given again, as `model`, and to train on,
+        your own `augment` and `objective` too.
         """
         path = weights_file(Path(checkpoint_path))
         checkpoint = read_torch_file(path)
@@ -134,7 +155,11 @@ class BandModule(LightningModule):
                 "BandModule(load_classifier(FILE, ARCHITECTURE))."
             )
         recipe = recipe_of(checkpoint.get("hyper_parameters") or checkpoint["config"]["train"])
-        return cls(from_checkpoint(checkpoint, model).train(), **recipe | settings).to(map_location)
+        recipe = {key: as_untrusted(f"train.{key}", value) for key, value in recipe.items()}
+        module = cls(from_checkpoint(checkpoint, model).train(), **recipe | settings)
+        join_extras(checkpoint, only=module.state_dict())
+        module.load_state_dict(checkpoint["state_dict"], strict=False)
+        return module.to(map_location)
 
     @property
     def band(self) -> Band:
@@ -148,10 +173,14 @@ class BandModule(LightningModule):
         """Give this module and its data module one band, size and fill. The latter calls this."""
         if training:
             self.classifier = self._arguments.match_for_training(self.classifier, data)
+            self.ideas.build(self.classifier.spec)
+            data.augment = self.ideas.augment if self.ideas.augmentations else None
         else:
             self._arguments.match_for_evaluation(self.classifier, data)
 
     def setup(self, stage: str) -> None:
+        if stage == "fit":
+            self.ideas.check_given()
         self.loader_batches.reset()
         self.train_means, self.held_out_means = RunningMeans(), RunningMeans()
 
@@ -169,39 +198,56 @@ class BandModule(LightningModule):
         batch_size = getattr(trainer.train_dataloader, "batch_size", None) or 512
         batch_size *= trainer.world_size * trainer.accumulate_grad_batches
         peak = peak_rate(self.recipe, batch_size)
-        optimizer = make_optimizer(self.classifier.backbone, self.recipe, peak)
+        optimizer = make_optimizer(self.classifier.backbone, self.recipe, peak, self.parameters())
         warmup = self.recipe.warmup_epochs * (total / epochs if epochs > 0 else total)
-        schedule = LambdaLR(optimizer, partial(rate_factor, warmup=warmup, total=int(total)))
-        return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+        factor = partial(rate_factor, warmup=warmup, total=int(total))
+        self._schedule = LambdaLR(optimizer, factor)
+        return [optimizer], [{"scheduler": self._schedule, "interval": "step"}]
 
     def on_train_start(self) -> None:
-        schedule: Any = self.lr_schedulers()
-        if schedule.last_epoch != self.global_step:
+        if self.lr_schedulers() is not self._schedule:
+            self._schedule = None
+        if self._schedule is not None and self._schedule.last_epoch != self.global_step:
             # The rate is a function of the step, so a checkpoint need not hold a schedule.
-            schedule.last_epoch = self.global_step - 1
-            schedule.step()
-        # Only the training pass: attacks change their batch's size at every step.
-        self._compiled = torch.compile(self.classifier.forward) if self._compile else None
+            self._schedule.last_epoch = self.global_step - 1
+            self._schedule.step()
+        self._compiled = torch.compile(self.forward) if self._compile else None
+
+    def training_batch(self, batch: Any) -> TrainingBatch:
+        """A batch of `training_step` as an objective gets it: augmented, and then filtered."""
+        if isinstance(batch, TrainingBatch):
+            return batch
+        if isinstance(batch, Batch):
+            inputs, pixels, labels, ids = batch
+            return TrainingBatch(inputs, labels, pixels, labels, ids, self._filter(inputs))
+        pixels, clean_labels = self.loader_batches.pixels(batch, self.classifier), labels_of(batch)
+        if pixels.shape[-1] != self._arguments.size:
+            self._arguments.size = pixels.shape[-1]
+            self.classifier.spec = replace(self.classifier.spec, size=pixels.shape[-1])
+        inputs, labels = pixels, clean_labels
+        with _outside_the_trainers_precision(pixels.device):
+            self.ideas.build(self.classifier.spec, has_begun=True)
+            if self.ideas.augmentations:
+                inputs, labels = self.ideas.augment(inputs, labels)
+        band_filter = self._filter(inputs)
+        return TrainingBatch(band_filter(inputs), labels, pixels, clean_labels, (), band_filter)
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
-        inputs, labels = self._inputs(batch), self._labels(batch)
-        if attack := self.recipe.adversarial.attack(self.band, inputs.shape[-1]):
-            seeds = torch.randint(2**31, (len(labels),)).tolist()
-            # Without loss scaling, fp16 would round small gradients to 0.
-            in_bf16 = self.trainer.precision == "bf16-mixed"
-            with torch.autocast(self.device.type, torch.bfloat16, enabled=in_bf16):
-                inputs = attack.run(
-                    self.classifier, inputs, labels, seeds=seeds, training=True
-                ).images
-        logits = (self._compiled or self.classifier)(inputs.to(self.dtype)).float()
-        if batch_idx == 0:
-            self._arguments.size = inputs.shape[-1]
-            self.classifier.spec = replace(self.classifier.spec, size=inputs.shape[-1])
-        loss = F.cross_entropy(logits, labels, label_smoothing=self.recipe.label_smoothing)
-        self.train_means.add({"loss": loss, "top1": logits.argmax(1) == labels})
+        batch, smoothing = self.training_batch(batch), self.recipe.label_smoothing
+        model = TrainingModel(
+            self.classifier, self.forward, self._compiled, smoothing, batch.inputs
+        )
+        terms = self.ideas.terms(model, batch)
+        loss = terms.pop("loss")
+        self.train_means.add(terms)
         return loss
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
+        if batch_idx == 0:
+            self.ideas.check_first_step(self)
+        # From Lightning, since a subclass's step may add to the loss.
+        if isinstance(outputs, Mapping) and "loss" in outputs:
+            self.train_means.add({"loss": outputs["loss"] * self.trainer.accumulate_grad_batches})
         if is_logged_step(self.trainer, batch_idx):
             self._log_training()
 
@@ -230,7 +276,11 @@ class BandModule(LightningModule):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint[VERSION_KEY] = FORMAT_VERSION
         checkpoint["model"] = asdict(self.classifier.spec)
-        checkpoint["masks"] = list(arrays_in(f"{self.band} {self.recipe}").values())
+        named = f"{self.band} {self.recipe} {self.ideas.names()}"
+        checkpoint["masks"] = list(arrays_in(named).values())
+        if variables := self.ideas.variables():
+            checkpoint["idea_variables"] = variables
+        split_extras(checkpoint)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Refuse a `ckpt_path` whose weights were trained behind another filter or input."""
@@ -250,7 +300,10 @@ class BandModule(LightningModule):
                 )
         self.classifier.spec = spec = replace(spec, fill=fill)
         is_fitting = self.trainer.state.fn == "fit"
-        if not is_fitting:
+        join_extras(checkpoint, only=None if is_fitting else self.state_dict())
+        if is_fitting:
+            self.ideas.restore_variables(checkpoint.get("idea_variables", []))
+        else:
             learnt = {key: stored[key] for key in _LEARNT_FROM_DATA if key in stored}
             self.classifier.spec = replace(spec, **learnt)
             self._arguments.size = self._arguments.size or stored.get("size")
@@ -272,29 +325,33 @@ class BandModule(LightningModule):
         """Log the means since the last row, and the rate of the last step."""
         means = self.train_means.compute_and_reset("train/")
         self.loader_batches.check(self.classifier.spec.normalisation)
-        if means:
-            schedule: Any = self.lr_schedulers()
-            rate = schedule.base_lrs[0] * schedule.lr_lambdas[0](self.global_step - 1)
-            self.log_dict(means | {"train/lr": torch.tensor(rate, dtype=torch.float64)})
+        if self.ideas.all:
+            check_finite(float(means.get("train/loss", 0)), self.global_step, self.ideas.all)
+        if means and self._schedule is not None:
+            rate = self._schedule.base_lrs[0] * self._schedule.lr_lambdas[0](self.global_step - 1)
+            means["train/lr"] = torch.tensor(rate, dtype=torch.float64)
+        self.log_dict(means)
 
     def _inputs(self, batch: Any) -> Tensor:
         if isinstance(batch, Batch):
             return batch.inputs
         pixels = self.loader_batches.pixels(batch, self.classifier)
-        return BandFilter(self.band, self.classifier.spec.fill_for(pixels.shape[1]))(pixels)
+        return self._filter(pixels)(pixels)
+
+    def _filter(self, pixels: Tensor) -> BandFilter:
+        return BandFilter(self.band, self.classifier.spec.fill_for(pixels.shape[1]))
 
     def _labels(self, batch: Any) -> Tensor:
         return batch.labels if isinstance(batch, Batch) else labels_of(batch)
 
 
-def _to_backbone_keys(_module: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
-    _rename(state, prefix + _BACKBONE, prefix)
-
-
-def _from_backbone_keys(_module: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
-    _rename(state, prefix, prefix + _BACKBONE)
-
-
-def _rename(state: dict[str, Any], old: str, new: str) -> None:
-    moved = {key: state.pop(key) for key in list(state) if key.startswith(old)}
-    state.update({new + key.removeprefix(old): value for key, value in moved.items()})
+@contextmanager
+def _outside_the_trainers_precision(device: torch.device) -> Iterator[None]:
+    """Within a step, Lightning turns autocast on or changes the default type."""
+    default = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float32)
+    try:
+        with torch.autocast(device.type, enabled=False):
+            yield
+    finally:
+        torch.set_default_dtype(default)

@@ -1,7 +1,7 @@
 """The optimiser and its schedule."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -27,7 +27,10 @@ def rate_factor(step: int, warmup: float, total: int) -> float:
     return (1 + math.cos(math.pi * (step - warmup) / (total - warmup))) / 2
 
 
-def make_optimizer(backbone: nn.Module, config: TrainConfig, rate: float) -> optim.Optimizer:
+def make_optimizer(
+    backbone: nn.Module, config: TrainConfig, rate: float, more: Iterable[nn.Parameter] = ()
+) -> optim.Optimizer:
+    """For the backbone's weights, and for any of `more` that are not among them."""
     decay = config.weight_decay
     if decay is None:
         decay = 1e-4 if config.optimizer == "sgd" else 0.05
@@ -35,7 +38,8 @@ def make_optimizer(backbone: nn.Module, config: TrainConfig, rate: float) -> opt
     exempt: set[str] = getattr(backbone, "no_weight_decay", set)()
     decayed: list[nn.Parameter] = []
     others: list[nn.Parameter] = []
-    for name, parameter in backbone.named_parameters():
+    names = {parameter: name for name, parameter in backbone.named_parameters()}
+    for parameter, name in (names | {one: names.get(one, "") for one in more}).items():
         (others if parameter.ndim <= 1 or name in exempt else decayed).append(parameter)
     groups: list[dict[str, Any]] = [
         {"params": decayed, "weight_decay": decay},

@@ -5,7 +5,9 @@ Lightning's ModelCheckpoint cannot do this job: it saves before the loggers have
 not save on a signal, and skips the validation of an epoch that was stopped on its last batch.
 """
 
+import random
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +21,8 @@ from lightning_freq.distributed import ranks, signals
 from lightning_freq.errors import InputError, Interrupted, RunError
 from lightning_freq.store.checkpoints import Checkpoint
 from lightning_freq.store.run_folder import RunFolder
-from lightning_freq.training.logging import RunLogger, check_finite
+from lightning_freq.training.logging import RunLogger
+from lightning_freq.training.metrics import check_finite
 
 
 class RunCheckpointIO(TorchCheckpointIO):
@@ -40,9 +43,6 @@ class RunCheckpointIO(TorchCheckpointIO):
             super().save_checkpoint(checkpoint, path, storage_options)
             return
         try:
-            loss, _ = checkpoint["running_totals"].get("loss", (0, 0))
-            check_finite(loss, checkpoint["global_step"])
-            check_finite(_sum_of(checkpoint["state_dict"]), checkpoint["global_step"])
             self.checkpoints.save(checkpoint | {"run_id": self._run_id}, **storage_options)
         except (InputError, RunError) as error:
             # The other processes are waiting for this one at Lightning's barrier.
@@ -71,7 +71,10 @@ class Resuming(Callback):
     ) -> None:
         self._io, self._logger, self._data, self._settings = io, logger, data, settings
         self._saved, self._saved_at = (0, 0), time.monotonic()
-        self._best_top1, self._skipped = -1.0, 0
+        self._best_top1 = -1.0
+        self._part = 0
+        """Which of a step's accumulated batches comes next."""
+        self._is_first_batch = True
         self._totals: dict[str, list[float]] = {}
         self._own: dict[str, Any] = {}
 
@@ -82,7 +85,7 @@ class Resuming(Callback):
         data.start = epoch, step - epoch * data.steps_per_epoch
         self._totals = checkpoint["running_totals"]
         if trainer.is_global_zero:
-            self._skipped = data.skipped = checkpoint["skipped"]
+            data.skipped = checkpoint["skipped"]
         checkpoint["loops"] = self._loops(trainer, epoch, step)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: Checkpoint) -> None:
@@ -94,22 +97,19 @@ class Resuming(Callback):
         # Lightning has just put in its own SIGTERM handler, which exits without saving.
         signals.listen()
         pl_module.train_means.restore(self._totals)
+        self._data.before_training_batch = partial(self._before_batch, trainer)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: Any) -> None:
         self._save_epoch(trainer, finished=False)
 
-    def on_train_batch_start(
-        self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        step, part = trainer.global_step, batch_idx % trainer.accumulate_grad_batches
-        if part == 0:
-            self._between_steps(trainer, is_due=step % self._setting("checkpoint_steps") == 0)
-        moment = np.random.SeedSequence((self._settings["seed"], step, part, trainer.global_rank))
-        torch.manual_seed(int(moment.generate_state(1)[0]))
-
-    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any, **__: Any) -> None:
-        # By the next save, the data module has already counted the next batch.
-        self._skipped = self._data.skipped
+        self._part = (batch_idx + 1) % trainer.accumulate_grad_batches
+        if self._is_first_batch:
+            # Now, and not when the run has been stopped and is to be resumed.
+            ranks.on_every(pl_module.ideas.check_resumable)
+        self._is_first_batch = False
 
     def on_validation_start(self, trainer: Trainer, pl_module: Any) -> None:
         self._between_steps(trainer, is_due=True)
@@ -119,6 +119,13 @@ class Resuming(Callback):
 
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
         self._save_epoch(trainer, finished=True)
+
+    def _before_batch(self, trainer: Trainer) -> None:
+        """Not in `on_train_batch_start`, by when the augmentations have drawn and changed state."""
+        step = trainer.global_step
+        if self._part == 0:
+            self._between_steps(trainer, is_due=step % self._setting("checkpoint_steps") == 0)
+        seed_generators(self._settings["seed"], step, self._part, trainer.global_rank)
 
     def _between_steps(self, trainer: Trainer, *, is_due: bool) -> None:
         is_late = time.monotonic() - self._saved_at >= 60 * self._setting("checkpoint_minutes")
@@ -143,12 +150,15 @@ class Resuming(Callback):
         if position == self._saved:
             return
         module: Any = trainer.lightning_module
-        ranks.on_first(lambda: self._logger.flush(trainer.global_step))
+        step, totals, ideas = trainer.global_step, module.train_means.totals(), module.ideas.all
+        ranks.on_first(lambda: self._logger.flush(step))
+        ranks.on_first(lambda: check_finite(totals.get("loss", [0])[0], step, ideas))
+        ranks.on_first(lambda: check_finite(_sum_of(module.classifier.state_dict()), step, ideas))
         self._own = {
             "finished": finished,
             "best_top1": self._best_top1,
-            "running_totals": module.train_means.totals(),
-            "skipped": sum(ranks.gather(self._skipped)),
+            "running_totals": totals,
+            "skipped": sum(ranks.gather(self._data.skipped)),
             "metric_rows": self._logger.rows,
         }
         last = self._io.checkpoints.last
@@ -161,6 +171,14 @@ class Resuming(Callback):
 
     def _setting(self, name: str) -> Any:
         return self._settings["train"][name]
+
+
+def seed_generators(*moment: int) -> None:
+    """Seed the global generators of torch, NumPy and Python, each in its own way."""
+    for_torch, for_numpy, for_python = np.random.SeedSequence(moment).generate_state(3).tolist()
+    torch.manual_seed(for_torch)
+    np.random.seed(for_numpy)  # noqa: NPY002
+    random.seed(for_python)
 
 
 def _sum_of(weights: dict[str, Any]) -> float:
