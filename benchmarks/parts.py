@@ -74,7 +74,7 @@ def _write_generated(root: Path) -> Path:
     """500 JPEG files of ImageNet's usual size: 50 views of one picture for each of 10 classes."""
     for label, name in enumerate(imagenet_classes()[:10]):
         (root / name).mkdir(parents=True)
-        picture = DemoSource(600).draw(f"train/{label}")
+        picture = DemoSource(600).read(f"train/{label}")
         for view in range(50):
             left, top = 2 * view, 4 * view
             cropped = picture.crop((left, top, left + 500, top + 375))

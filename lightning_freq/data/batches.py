@@ -31,7 +31,7 @@ class Loaded(NamedTuple):
     ids: Any
     damage: Any
     """Why the image could not be read, or "". Raised in a worker, it would gain a traceback."""
-    lots: Any
+    band_draw: Any
     """A uniform draw that picks the image's random band."""
 
 

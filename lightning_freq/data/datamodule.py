@@ -274,7 +274,7 @@ class BandDataModule(LightningDataModule):
         if self.random_bands:
             # The draws come with the images, so they do not depend on the number of processes.
             random_bands = RandomBands(*map(str, self.random_bands), fill=self.fill)
-            inputs = random_bands.filtered(inputs, batch.lots)
+            inputs = random_bands.filtered(inputs, batch.band_draw)
         else:
             inputs = band_filter(inputs)
         if self.augment:

@@ -235,8 +235,10 @@ def test_the_fill_of_training_is_that_of_every_later_measurement(stripes, given_
     for later, file in ((loaded, None), (BandModule(network, "hp4"), "own.ckpt")):
         Trainer(**tiny.QUIET).validate(later, BandDataModule(stripes), ckpt_path=file)
         assert seen[-1].mean() == pytest.approx(0.2, abs=1e-5)
+    seen.clear()
     analyze(loaded, stripes, bands=["hp4"])
-    assert seen[-1].mean() == pytest.approx(0.2, abs=1e-5)
+    measured = [inputs for inputs in seen if len(inputs) == 12]
+    assert torch.cat(measured).mean() == pytest.approx(0.2, abs=1e-5)
 
 
 def test_two_different_fills_are_refused(stripes):

@@ -74,6 +74,7 @@ def top1(logits: Tensor, labels: Tensor) -> Tensor:
 
 def without_fp16(device: torch.device) -> AbstractContextManager[Any]:
     """For gradients of the input: they have no loss scaling, so fp16 would round them to 0."""
-    in_bf16 = torch.get_autocast_dtype(device.type) == torch.bfloat16
-    enabled = in_bf16 and torch.is_autocast_enabled(device.type)
-    return torch.autocast(device.type, torch.bfloat16, enabled=enabled)
+    kind = device.type
+    is_on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    in_bf16 = is_on and torch.get_autocast_dtype(kind) == torch.bfloat16
+    return torch.autocast(kind, torch.bfloat16, enabled=in_bf16)
