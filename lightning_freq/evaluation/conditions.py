@@ -11,6 +11,7 @@ from typing import Any
 from lightning_freq.attacks import ROLES, Attack, attack_band
 from lightning_freq.errors import InputError
 from lightning_freq.evaluation.config import THROUGH, AttackConfig, EvalConfig
+from lightning_freq.evaluation.corruptions import corruptions_for
 from lightning_freq.evaluation.perturbations import Perturbation, parse
 from lightning_freq.evaluation.perturbations.attack import Attacked
 from lightning_freq.evaluation.perturbations.noise import grid
@@ -102,7 +103,7 @@ def training_conditions(
     sweep_limit = min(settings.limit or settings.sweep_limit, settings.sweep_limit)
     clean = [Condition(other, limit=sweep_limit) for other in bands]
     attacked = _attacked(attack, attack.method or ["fpgd"], [band], band, size, limit, seed)
-    further = _further(settings, [band], size, sweep_limit)
+    further = _further(settings, [band], band, size, sweep_limit)
     return _plan(band, size, highest_radius, settings, clean, attacked + further)
 
 
@@ -118,7 +119,7 @@ def evaluation_conditions(
     bands = _named(settings.bands or [str(band)], size)
     clean = [Condition(other) for other in bands]
     attacked = _attacked(attack, attack.method or [], bands, band, size, attack.limit, seed)
-    further = _further(settings, bands, size, settings.limit)
+    further = _further(settings, bands, band, size, settings.limit)
     return _plan(band, size, highest_radius, settings, clean, attacked + further)
 
 
@@ -170,13 +171,16 @@ def _told_apart(conditions: list[Condition]) -> list[Condition]:
 
 
 def _further(
-    settings: EvalConfig, inputs: list[Band], size: Size, limit: int | None
+    settings: EvalConfig, inputs: list[Band], training_band: Band, size: Size, limit: int | None
 ) -> list[Condition]:
     perturbations = [parse(text) for text in settings.perturbations or ()]
     _check_count(len(perturbations) * len(inputs))
-    for perturbation in perturbations:
+    corruptions = corruptions_for(settings.corruptions)
+    for perturbation in (*perturbations, *corruptions):
         perturbation.check(*size)
-    return [Condition(band, one, limit=limit) for band, one in product(inputs, perturbations)]
+    crossed = [Condition(band, one, limit=limit) for band, one in product(inputs, perturbations)]
+    # A corruption happens to the picture, and so before the model's filter.
+    return crossed + [Condition(training_band, one, "filter_last", limit) for one in corruptions]
 
 
 def _attacked(

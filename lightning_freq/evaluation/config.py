@@ -1,5 +1,6 @@
 """The `eval.*` and `attack.*` settings, and the attacks that they ask for."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import product
@@ -19,7 +20,7 @@ from lightning_freq.attacks.norms import NORMS, norm_name
 from lightning_freq.errors import MAX_IMAGES, InputError, check_choice, check_range
 from lightning_freq.evaluation.perturbations import PerturbationText
 from lightning_freq.evaluation.perturbations.attack import Attacked, MatchedNoise, Rounded
-from lightning_freq.parsing import Section
+from lightning_freq.parsing import Section, as_list
 from lightning_freq.spectral import FULL, Band, parse_bands, without_files
 
 PLACEMENTS = ("filter_first", "filter_last", "adaptive")
@@ -168,9 +169,16 @@ class EvalConfig:
     """Further perturbations to measure under, such as `noise:bp7-14:0.04` or `hybrid:30`. In
     `eval` each is crossed with every input band. In `train` it sees `sweep_limit` images through
     the training band. From Python, `Perturbation` objects may stand among the texts."""
+    corruptions: list[str] | None = None
+    """Common corruptions to measure under, at five severities: the folder of a stored set such as
+    CIFAR-10-C or ImageNet-C, or names such as `fog` to compute, or `all`. Names after a folder
+    choose among its corruptions. In `train` they see `sweep_limit` images."""
 
     def __post_init__(self) -> None:
         _as_lists(self, "bands")
+        if (asked := self.corruptions) is not None:
+            items = asked if isinstance(asked, list | tuple) else as_list(os.fspath(asked))
+            object.__setattr__(self, "corruptions", list(map(os.fspath, items)) or None)
         for name in self.bands or ():
             parse_bands(name)
         if (given := self.perturbations) is not None:

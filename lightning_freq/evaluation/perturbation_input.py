@@ -77,6 +77,15 @@ class PerturbationInput:
         return self._cache.images.labels[: self.count]
 
     @property
+    def ids(self) -> Sequence[str]:
+        return self._cache.images.ids[: self.count]
+
+    @property
+    def positions(self) -> Sequence[int]:
+        """Each image's place in the evaluation's order, rising."""
+        return self._cache.images.positions[: self.count]
+
+    @property
     def seeds(self) -> Sequence[int]:
         """One for each image, from its id and the run's seed. Draw all randomness from these."""
         return self._cache.seeds[: self.count]

@@ -28,7 +28,6 @@ from lightning_freq.evaluation.evaluator import Evaluator
 from lightning_freq.evaluation.images import Images, ImageSource
 from lightning_freq.evaluation.perturbations.shortcuts import Shortcuts, ThroughMap
 from lightning_freq.fp32 import disable_tf32
-from lightning_freq.models.classifier import device_of
 from lightning_freq.spectral import Band, BandFilter, Fill
 from lightning_freq.spectral.array_mask import ArrayMask
 from lightning_freq.spectral.band import frequencies, pair_index, squared_radius
@@ -229,11 +228,8 @@ def _without(images: Images, positions: set[int]) -> Images:
     return EvaluationBatch(images.pixels[rows], images.labels[rows], ids, kept)
 
 
-def with_maps(
-    evaluator: Evaluator, folder: Path | None, device: torch.device | None = None
-) -> Evaluator:
+def with_maps(evaluator: Evaluator, folder: Path | None, device: torch.device) -> Evaluator:
     """The evaluator, after any search that its conditions ask for. All processes must call it."""
-    device = device or device_of(evaluator.model)
     plain: list[Condition] = []
     tests: dict[tuple[int, ...], list[Condition]] = {}
     searches: dict[tuple[Band, tuple[int, ...]], Search] = {}

@@ -18,6 +18,7 @@ from lightning_freq.report.sections import listed_families, sections_for
 from lightning_freq.report.sections.shortcuts import shortcut_rates
 from lightning_freq.report.tables import write_csv
 from lightning_freq.report.terminal import print_table
+from lightning_freq.results.corruptions import by_corruption
 from lightning_freq.results.run import Run
 from lightning_freq.store.files import FORMAT_VERSION, write_text
 from lightning_freq.store.records import Records
@@ -50,6 +51,7 @@ class Result(Run):
         budgets: Top-1 against ε for each attack.
         stages: How many images each stage of the thorough attack fooled.
         shortcuts: Each class's dominant-frequency map and its verdict, if they were searched for.
+        corruptions: Top-1 for each corruption and severity, if they were measured.
         epochs: Top-1 under each condition after each epoch.
         gradients: The spectrum of the input gradient after each epoch.
         records: Every record. `records.frame()` is a DataFrame.
@@ -80,6 +82,11 @@ class Result(Run):
             return shortcut_rates(self)
         tables = [shortcut_rates(run).assign(seed=seed) for seed, run in self.seeds.items()]
         return pd.concat(tables, ignore_index=True)
+
+    @cached_property
+    def corruptions(self) -> pd.DataFrame:
+        """Top-1 for each corruption and severity, as in corruptions.csv, if asked for."""
+        return by_corruption(self)
 
     @property
     def charts(self) -> dict[str, Figure]:

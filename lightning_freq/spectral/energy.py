@@ -70,9 +70,23 @@ def leak(images: Tensor, band: Band) -> Tensor:
     return torch.where(total > 0, outside / total, 0)
 
 
+def ring_of_bins(height: int, width: int) -> tuple[Tensor, Tensor]:
+    """H×W twice: the ring r ≤ radius < r + 1 that each bin is in, and its radius."""
+    radii = squared_radius(height, width).double().sqrt()
+    return radii.long(), radii
+
+
+def radial_amplitude(images: Tensor) -> Tensor:
+    """N×R: the mean |FFT| over the channels and over the bins of each ring, from r = 0."""
+    rings = ring_of_bins(*images.shape[-2:])[0].flatten()
+    amplitude = torch.fft.fft2(images.cpu().float(), norm="ortho").abs().mean(1).flatten(1)
+    bins = rings.bincount()
+    return amplitude.new_zeros(len(images), len(bins)).index_add_(1, rings, amplitude) / bins
+
+
 def radial_energy(images: Tensor) -> Tensor:
-    """N×R: each image's share of energy in the rings r ≤ radius < r + 1, from r = 0."""
-    rings = squared_radius(*images.shape[-2:]).double().sqrt().long().flatten()
+    """N×R: each image's share of energy in each ring, from r = 0."""
+    rings = ring_of_bins(*images.shape[-2:])[0].flatten()
     power = torch.fft.fft2(images.cpu().double()).abs().square().sum(1).flatten(1)
     energy = power.new_zeros(len(images), int(rings.max()) + 1).index_add_(1, rings, power)
     return (energy / energy.sum(1, keepdim=True)).nan_to_num().float()
