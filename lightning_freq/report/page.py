@@ -17,7 +17,7 @@ from PIL import Image
 
 from lightning_freq.errors import InputError
 from lightning_freq.report.charts import Chart, specification
-from lightning_freq.report.tables import is_numeric, to_latex, with_ends_apart, write_csv
+from lightning_freq.report.tables import is_numeric, to_latex, write_csv
 from lightning_freq.store.files import replacing, write_text
 
 _VEGA_LITE = ".".join(alt.VEGALITE_VERSION.split(".")[:2])
@@ -58,7 +58,7 @@ class Figure:
         if suffix not in self.suffixes:
             raise InputError(f'"{file}": expected a name that ends in {", ".join(self.suffixes)}.')
         if suffix == ".csv":
-            write_csv(with_ends_apart(self.table) if self.numbers is None else self.numbers, file)
+            write_csv(self.table if self.numbers is None else self.numbers, file)
         elif suffix == ".tex":
             write_text(file, to_latex(self.table))
         else:

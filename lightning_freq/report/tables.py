@@ -1,6 +1,6 @@
 """Tables as files, and as text for people."""
 
-from collections.abc import Sequence, Sized
+from collections.abc import Sized
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,6 @@ from lightning_freq.results.keys import CLEAN, NORMS, UNCHANGED, budget_text, so
 from lightning_freq.store.files import write_text
 
 _FORMULA_START = ("=", "+", "-", "@", "\t", "\r")
-_INTERVAL = r"^([-+.\d]+) \[([-+.\d]+), ([-+.\d]+)\](?: \(.*\))?$"
 _LATEX = str.maketrans(
     {sign: f"\\{sign}" for sign in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
@@ -72,28 +71,6 @@ def with_interval(table: pd.DataFrame, name: str, sign: str = "") -> list[str]:
     return cells
 
 
-def with_ends_apart(table: pd.DataFrame) -> pd.DataFrame:
-    """Each column of cells like "72.1 [70.6, 73.5]" as three columns of numbers."""
-    columns = {}
-    for name, cells in table.items():
-        parts = cells.astype(str).str.extract(_INTERVAL)
-        if parts[0].isna().all():
-            columns[name] = cells
-            continue
-        title = str(name).removesuffix(" [95%]")
-        for place, end in enumerate(("", " low", " high")):
-            columns[title + end] = parts[place].astype(float)
-        if (words := cells.where(parts[0].isna(), "")).any():
-            columns[f"{title} note"] = words
-    return pd.DataFrame(columns)
-
-
-def cell_grid(table: pd.DataFrame, cells: Sequence[str], rows: str, columns: str) -> pd.DataFrame:
-    """One cell for each row of `table`, laid out by two of its columns in their first order."""
-    grid = table.assign(cell=cells).pivot(index=rows, columns=columns, values="cell")
-    return grid.loc[table[rows].unique(), table[columns].unique()].fillna("").reset_index()
-
-
 def accuracy_grid(
     table: pd.DataFrame, rows: str, columns: str, value: str = "top1"
 ) -> pd.DataFrame:
@@ -105,14 +82,9 @@ def accuracy_grid(
     cells = with_interval(table, value, "+" if value == "change" else "")
     notes = table["note"] if "note" in table else [""] * len(table)
     cells = [f"{c}*" if note == UNCHANGED else c for c, note in zip(cells, notes, strict=True)]
-    grid = cell_grid(table, cells, rows, columns)
-    if rows == "band":
-        return grid.set_index("band").loc[sorted_bands(grid["band"])].reset_index()
-    return grid
-
-
-def top1_by_band(table: pd.DataFrame, columns: str) -> pd.DataFrame:
-    return accuracy_grid(table, "band", columns)  # TEMPORARY
+    grid = table.assign(cell=cells).pivot(index=rows, columns=columns, values="cell")
+    order = sorted_bands(table[rows]) if rows == "band" else table[rows].unique()
+    return grid.loc[order, table[columns].unique()].fillna("").reset_index()
 
 
 def formatted(values: pd.Series, pattern: str) -> list[str]:
@@ -178,9 +150,3 @@ def write_results(folder: Any, records: Any, results: Any) -> None:
     from lightning_freq.report.result import Result
 
     Result(records).write_tables(folder)
-
-
-def attack_table(results: pd.DataFrame) -> pd.DataFrame:
-    from lightning_freq.report.sections.attacks import attack_table
-
-    return attack_table(results)

@@ -162,9 +162,8 @@ def mean_over_seeds(rows: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
     by_seed = rows.pivot(index=keys, columns="seed", values="top1").add_prefix("top1_seed")
     table = table.join(by_seed, on=keys)
     # A mean over only the seeds whose attack worked would not be the experiment's.
-    table.loc[
-        table["images"] == 0, table.columns.str.match("top|correct|reference|change|p_value")
-    ] = np.nan
+    figures = table.columns.str.match("top|correct|reference|change|p_value")
+    table.loc[table["images"] == 0, figures] = np.nan
     return table
 
 
@@ -228,8 +227,8 @@ def by_epoch(records: AnyRecords) -> pd.DataFrame:
     """Top-1 under each condition after each epoch, read one epoch at a time."""
     parts = []
     for epoch in records.epochs:
-        table = records.select([*KEY, "rank"], epoch=epoch).filter(pc.field("rank").is_valid())
-        table = table.append_column("right", pc.equal(table["rank"], 1))
+        table = records.select([*KEY, "rank"], epoch=epoch)
+        table = table.append_column("right", pc.equal(table["rank"], 1)).drop_null()
         counts = table.group_by(KEY, use_threads=False).aggregate(
             [("right", "count"), ("right", "sum")]
         )
@@ -331,10 +330,3 @@ def _note(key: Key, attempted: pd.DataFrame, size: tuple[int, int]) -> str:
 # TEMPORARY
 def summarise(records: AnyRecords) -> pd.DataFrame:
     return Summary(records).results
-
-
-def paired_columns(first: Any, second: Any) -> dict[str, float]:
-    if (pair := paired(first, second)) is None:
-        return {}
-    accuracies = {"images": pair.images, "first_top1": pair.first, "second_top1": pair.second}
-    return accuracies | pair.change_columns()

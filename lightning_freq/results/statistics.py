@@ -75,18 +75,16 @@ def paired(
     second: pd.DataFrame | pd.Series,
     level: float = LEVEL,
     *,
-    bounded: bool = True,
     peers: Sequence[pd.DataFrame] = (),
 ) -> Paired | None:
     """Compare two sets of outcomes on the images that they share, or None if there are none.
+
+    The images' margin is Agresti and Min's (2005), which stays wide where a few happen to agree.
 
     Args:
         first: Images × seeds, 1 for right and 0 for wrong, or any other score of an image.
         second: The same under the other condition, or for the other model.
         level: The confidence of the interval.
-        bounded: Whether an image's difference lies in [−1, 1]. The images' margin is then Agresti
-            and Min's (2005), which stays wide where a few images happen to agree. For scores on
-            any other scale, such as logits, it is Student's.
         peers: The outcomes of all the kinds of training in an experiment, under this condition.
             Their variance over seeds is pooled, which gives a few seeds more degrees of freedom.
     """
@@ -94,18 +92,22 @@ def paired(
     if before.empty or after.empty:
         return None
     differences = (after.mean(axis=1) - before.mean(axis=1)).to_numpy()
-    centre, image_margin = _over_images(differences, bounded)
+    # Half an image is added to each of the four cells of the paired table.
+    total, padded = differences.sum(), len(differences) + 2
+    centre = total / padded
+    image_error = np.sqrt((differences**2).sum() + 1 - total**2 / padded) / padded
     seed_errors = _pooled_error(before, after, peers) or _seed_errors(before, after)
 
     def margin(alpha: float) -> float:
         of_seeds = [_student_margin(alpha, error, freedom) for error, freedom in seed_errors]
-        return float(np.linalg.norm([image_margin(alpha), *of_seeds]))
+        return float(np.linalg.norm([stats.norm.isf(alpha / 2) * image_error, *of_seeds]))
 
-    if bounded and not seed_errors and np.isin(differences, (-1, 0, 1)).all():
+    if not seed_errors and np.isin(differences, (-1, 0, 1)).all():
         p_value = _mcnemar(differences)
     else:
         p_value = _level_that_reaches(abs(centre), margin)
-    change, half, limit = float(differences.mean()), margin(1 - level), 1 if bounded else np.inf
+    change, half = float(differences.mean()), margin(1 - level)
+    limit = 1 if np.abs(differences).max() <= 1 else np.inf
     low = min(change, max(-limit, centre - half))
     high = max(change, min(limit, centre + half))
     by_seed = (after.mean() - before.mean()).to_dict() if _same_seeds(before, after) else {}
@@ -119,11 +121,9 @@ def paired(
     )
 
 
-def mean_score(
-    scores: pd.DataFrame | pd.Series, level: float = LEVEL, *, bounded: bool = True
-) -> Paired | None:
+def mean_score(scores: pd.DataFrame | pd.Series, level: float = LEVEL) -> Paired | None:
     """The paired test of scores against 0. Its `change` is their mean, with its interval."""
-    return paired(scores * 0, scores, level, bounded=bounded)
+    return paired(scores * 0, scores, level)
 
 
 def holm(p_values: Sequence[float] | pd.Series) -> np.ndarray:
@@ -138,26 +138,13 @@ def _student_margin(alpha: float, error: Any, freedom: Any) -> Any:
     return stats.t.isf(alpha / 2, freedom) * error
 
 
-def _over_images(differences: np.ndarray, bounded: bool) -> tuple[float, Callable[[float], float]]:
-    """The centre of the interval over images, and its half-width as a function of alpha."""
-    count, total = len(differences), differences.sum()
-    if bounded:
-        # Half an image is added to each of the four cells of the paired table.
-        padded = count + 2
-        error = np.sqrt((differences**2).sum() + 1 - total**2 / padded) / padded
-        return total / padded, lambda alpha: stats.norm.isf(alpha / 2) * error
-    if count == 1:
-        return total, lambda alpha: np.inf
-    return total / count, lambda alpha: _student_margin(alpha, stats.sem(differences), count - 1)
-
-
 def _mcnemar(differences: np.ndarray) -> float:
     gained, lost = int((differences > 0).sum()), int((differences < 0).sum())
     return float(stats.binomtest(gained, gained + lost).pvalue) if gained + lost else 1.0
 
 
 def _level_that_reaches(distance: float, margin: Callable[[float], float]) -> float:
-    if distance <= _LEAST_P or np.isinf(margin(ALPHA)):
+    if distance <= _LEAST_P:
         return 1.0
     if margin(_LEAST_P) < distance:
         return _LEAST_P
@@ -203,6 +190,3 @@ def _pooled_error(
     shared = variances.mean() * sum(1 / side.shape[1] for side in sides)
     freedoms = np.array([peer.shape[1] - 1 for peer in peers])
     return [(np.sqrt(max(own, shared)), variances.sum() ** 2 / (variances**2 / freedoms).sum())]
-
-
-Correct = Any  # TEMPORARY

@@ -8,7 +8,6 @@ import yaml
 from lightning_freq import InputError, ResultWarning
 from lightning_freq.cli import main
 from lightning_freq.commands.compare import print_comparison
-from lightning_freq.report.page import Figure
 from lightning_freq.report.report import folder_page, side_by_side
 from lightning_freq.store.identity import MEASURED, write_images
 from lightning_freq.studies.summary import redraw
@@ -53,15 +52,6 @@ def test_compare_pairs_any_number_of_runs_on_their_common_images(capsys):
     assert "-8.3 {[}" in Path("compared/export/comparison.tex").read_text()
     for path in Path("compared/export").glob("*.csv"):
         assert "[" not in path.read_text()
-
-
-def test_a_table_that_came_formatted_is_still_exported_as_numbers():
-    table = pd.DataFrame(
-        {"run": ["a [1]", "b"], "gap [95%]": ["-0.50 [-0.75, +0.25]", "cannot tell"]}
-    )
-    stored = pd.read_csv(Figure("gaps", "", "", table).save("gaps.csv"))
-    assert stored.iloc[0].tolist()[:4] == ["a [1]", -0.5, -0.75, 0.25]
-    assert stored["gap note"][1] == "cannot tell"
 
 
 def test_two_seeds_can_still_be_compared_with_each_other(capsys):

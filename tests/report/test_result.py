@@ -62,11 +62,12 @@ def test_an_open_result_does_not_change_when_its_run_goes_on():
     assert found.results["correct"][0] == 150
 
 
-def test_format_1_gives_its_released_tables():
-    found = load_run(FORMAT_1)
+@pytest.mark.parametrize("stored", [FORMAT_1, FORMAT_1.with_name("format-2")])
+def test_a_stored_run_gives_its_released_tables(stored):
+    found = load_run(stored)
     found.save("again")
     for name in ("results.csv", "classes.csv", "budgets.csv"):
-        released, now = pd.read_csv(FORMAT_1 / name), pd.read_csv(Path("again", name))
+        released, now = pd.read_csv(stored / name), pd.read_csv(Path("again", name))
         tables = now[released.columns], released
         keys = ["band", "attack", "attack_band"]
         ours, theirs = (t.sort_values(keys, kind="stable", ignore_index=True) for t in tables)

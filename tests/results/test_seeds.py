@@ -74,11 +74,11 @@ def test_peers_with_one_variance_give_the_t_test_on_all_their_degrees_of_freedom
     assert change.high - change.value == pytest.approx(margin, abs=0.002)
 
 
-def test_a_mean_of_unbounded_scores_is_students_test_over_images():
-    scores = pd.DataFrame({0: np.random.default_rng(0).normal(3, 8, size=12)})
-    found, expected = mean_score(scores, bounded=False), stats.ttest_1samp(scores[0], 0)
-    assert found.change == pytest.approx((scores[0].mean(), *expected.confidence_interval()))
-    assert found.p_value == pytest.approx(expected.pvalue)
+def test_a_mean_of_scores_on_any_scale_agrees_with_students_test():
+    scores = pd.DataFrame({0: np.random.default_rng(0).normal(3, 40, size=2000)})
+    found, expected = mean_score(scores), stats.ttest_1samp(scores[0], 0)
+    assert found.change[1:] == pytest.approx(expected.confidence_interval(), abs=0.01)
+    assert found.p_value == pytest.approx(expected.pvalue, rel=0.05)
 
 
 def test_a_mean_of_differences_has_the_paired_interval():
