@@ -20,7 +20,7 @@ from lightning_freq.data.classes import (
 )
 from lightning_freq.data.config import DataConfig
 from lightning_freq.data.image_set import ImageSet
-from lightning_freq.data.tables import column_titles, read_table, titled
+from lightning_freq.data.tables import column_titles, plain_number, read_table, titled
 from lightning_freq.errors import InputError, ask, quoted
 
 _IMAGENET_OUTPUTS = 1000
@@ -109,7 +109,9 @@ class Matching:
 
     def by_name(self) -> list[int] | None:
         """If every class has the name of exactly one output."""
-        found = [self._named(name) for name in self.classes]
+        # Outputs named from "1" on were not counted from `data.first_label`.
+        names = self.classes if self._named("0") else self.naming.written
+        found = [self._named(name) for name in names]
         return [one[0] for one in found] if all(len(one) == 1 for one in found) else None
 
     def numeric(self) -> list[int]:
@@ -254,8 +256,8 @@ class Matching:
 
     def _meant_by(self, target: str) -> list[int]:
         """The outputs that a cell of a class map may mean."""
-        if is_number(target):
-            return [int(target)] if int(target) < self.outputs else []
+        if is_number(number := plain_number(target)):
+            return [int(number)] if int(number) < self.outputs else []
         return self._named(target)
 
     def _read_map(self, path: Path, classes: Sequence[str]) -> dict[str, str]:

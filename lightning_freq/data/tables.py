@@ -3,11 +3,13 @@
 import io
 import re
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
 import pandas as pd
 
+from lightning_freq.data.sources.index import EXTENSIONS
 from lightning_freq.errors import InputError
 
 MAX_TABLE_BYTES = 500_000_000
@@ -72,8 +74,9 @@ def column_titles(table: pd.DataFrame, known: Collection[str]) -> tuple[int, dic
     for number, row in table.head(TOP_ROWS).iterrows():
         cells = [cell for cell in row if cell]
         count = len(titled(row.to_dict(), known))
-        is_data = any(re.fullmatch(r"n?[\d.]+|.+\.\w{3,4}", cell) for cell in cells)
-        if count > most and len(cells) > 1 and (count > 1 or not is_data):
+        has_number = any(re.fullmatch(r"n?[\d.]+", cell) for cell in cells)
+        has_file = any(cell.lower().endswith(EXTENSIONS) for cell in cells)
+        if count > most and len(cells) > 1 and not has_file and (count > 1 or not has_number):
             best, most = number, count
     return best, table.loc[best].to_dict() if best else {}
 
@@ -82,6 +85,15 @@ def titled(titles: Mapping[int, str], wanted: Collection[str]) -> list[int]:
     """The columns with one of the `wanted` titles, whatever their case and punctuation."""
     keys = set(map(_key, wanted))
     return [column for column, title in titles.items() if _key(title) in keys]
+
+
+def plain_number(cell: str) -> str:
+    """A whole number such as "3.0e+00" in plain digits. Any other text stays as it is."""
+    with suppress(ValueError):
+        number = float(cell.replace("_", " "))
+        if number.is_integer() and abs(number) < 2**53:
+            return str(int(number))
+    return cell
 
 
 def _key(title: str) -> str:

@@ -53,6 +53,8 @@ def outputs_of(names, head, *settings):
         (["dog", "cat"], 2, [], [1, 0]),
         ([f"{number:02}" for number in range(12)], 12, [], list(range(12))),
         (["1", "2", "3"], 3, ["data.first_label=1"], [0, 1, 2]),
+        (["2", "3"], ["1", "2", "3"], ["data.first_label=1"], [1, 2]),
+        (["2", "3"], ["0", "1", "2"], ["data.first_label=1"], [1, 2]),
         (["2", "10"], 12, [], [2, 10]),
     ],
 )
@@ -100,7 +102,7 @@ def test_a_name_that_fits_no_output_or_several_is_refused():
         "dog,207\nfish,0\n",
         "class;output\ndog;207\nfish;n01440764\n",
         "output,class\n207,dog\n0,fish\n",
-        "207 dog\n0 fish\n",
+        "2.07e+02 dog\n0.00e+00 fish\n",
         "My map, of May\n\nclass,output,note\ndog,207,3\nfish,tench,\n",
         "dog,207,a retriever\nfish,0,any\n",
         ",Klasse,Ausgang\n0,dog,207\n1,fish,0\n",

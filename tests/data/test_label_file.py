@@ -94,6 +94,11 @@ def test_a_column_that_nothing_points_to_is_asked_for(header):
     assert sorted(read(content, label_column=widths).values()) == ["5", "7", "7"]
 
 
+def test_a_row_of_data_is_never_taken_for_the_header():
+    with pytest.raises(InputError, match="or its number"):
+        read("001.jpg,cat\nNA.png,dog\n", file_column="001.jpg", label_column="cat")
+
+
 def test_tiny_imagenet_needs_no_setting():
     rows = {"val_0.JPEG": "n01629819", "val_1.JPEG": "n01443537"}
     for name, label in rows.items():

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from lightning_freq.data.config import DataConfig
 from lightning_freq.data.sources.index import EXTENSIONS
 from lightning_freq.data.sources.splits import role_of
-from lightning_freq.data.tables import TOP_ROWS, column_titles, read_table, titled
+from lightning_freq.data.tables import TOP_ROWS, column_titles, plain_number, read_table, titled
 from lightning_freq.errors import InputError, ask, nearest, quoted
 
 _EXTENSION = rf"(?i)(?:{'|'.join(map(re.escape, EXTENSIONS))})$"
@@ -179,11 +179,7 @@ class LabelFile:
             return labels
         lone_text = ~is_number & (counts == 1)
         self._refuse(labels, lone_text[codes], "has text where the other labels are numbers")
-        plain = [
-            f"{number:.0f}" if number.is_integer() and abs(number) < 2**53 else text
-            for text, number in zip(written, numbers.tolist(), strict=True)
-        ]
-        return pd.Series(plain).take(codes)
+        return pd.Series(written.map(plain_number)).take(codes)
 
     def _find(self, files: pd.Series, ids: pa.Array) -> np.ndarray:
         """Each file's position in `ids`, or −1. A name may lack its folders or its extension."""
