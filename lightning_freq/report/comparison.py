@@ -12,7 +12,7 @@ from lightning_freq.report.sections import listed_families
 from lightning_freq.report.tables import condition_columns, paired_cells, without_empty_columns
 from lightning_freq.results.aggregate import TOP1, clean_key
 from lightning_freq.results.classes import class_names
-from lightning_freq.results.keys import ATTACK, Key, describe, keys_of
+from lightning_freq.results.keys import ATTACK, THREAT, WORST_CASE, Key, describe, keys_of
 from lightning_freq.results.run import Pair, Run, paired_table, stacked
 from lightning_freq.results.statistics import ALPHA
 from lightning_freq.store.identity import TRAINED_ON, read_images
@@ -76,6 +76,15 @@ def _holds_in_any_frame(key: Key) -> bool:
     return is_unfiltered and key.norm != "l2"
 
 
+def _joined_by(key: Key, run: Run) -> set[Key]:
+    """The measured attacks behind a worst case. Over fewer of them, a model would look better."""
+    if key.attack != WORST_CASE:
+        return set()
+    rows = run.of_family(ATTACK).dropna(subset="top1")
+    is_alike = (rows[THREAT] == [getattr(key, name) for name in THREAT]).all(axis=1)
+    return set(keys_of(rows[is_alike & rows["attack"].isin(run.info.bounded)]))
+
+
 def compare(runs: Sequence[Run]) -> pd.DataFrame:
     """A row for each later run on its own band, and under each condition that the first shares.
 
@@ -88,6 +97,7 @@ def compare(runs: Sequence[Run]) -> pd.DataFrame:
     def pairs(run: Run) -> Iterator[Pair]:
         own = clean_key(first.info.band), clean_key(run.info.band)
         shared = [key for key in keys_of(run.results) if key in notes]
+        shared = [key for key in shared if _joined_by(key, first) == _joined_by(key, run)]
         if not _is_framed_alike(first, run):
             shared = [key for key in shared if _holds_in_any_frame(key)]
         same_pixels = not pixel_differences(first, run)

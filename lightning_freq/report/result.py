@@ -65,7 +65,7 @@ class Result(Run):
         >>> colour = torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten())
         >>> found = analyze(colour, (images, labels), bands=["full", "lp2"])
         >>> found.clean.set_index("band")["top1"].to_dict()
-        {'lp2': 1.0, 'full': 1.0}
+        {'full': 1.0, 'lp2': 1.0}
         >>> found.findings()[0]
         'The model is right on 100.0% of 20 images. Always naming the commonest class gives 50.0%.'
     """

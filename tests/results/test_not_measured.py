@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from lightning_freq.attacks import BLACK_BOX_METHODS
-from lightning_freq.report.report import result_page
+from lightning_freq.report.report import result_page, side_by_side
 from lightning_freq.results.keys import BLACK_BOX
 from lightning_freq.results.run import pooled
 from tests.results.made_up import first, rows, run
@@ -70,3 +70,12 @@ def test_one_masked_seed_leaves_the_pooled_row_not_measured():
     assert found.budgets.empty
     assert "fpgd" not in {*found.classes["attack"]}
     assert "breaks" not in " ".join(found.findings())
+
+
+@pytest.mark.parametrize(("masked", "paired"), [(False, {"apgd", "worst_case"}), (True, set())])
+def test_worst_cases_are_paired_only_over_the_same_attacks(masked, paired):
+    ours = attacked(attack("fpgd", first(90)), attack("apgd", first(20)))
+    theirs = attacked(attack("fpgd", first(90)), attack("apgd", first(20), masked=masked))
+    (_, compared), findings = side_by_side([ours, theirs.named("other")])
+    assert set(compared.numbers["attack"]) == {"none", "fpgd", *paired}
+    assert "above" not in " ".join(map(str, findings))
