@@ -25,11 +25,12 @@ PARTS = {
     "sweep": sweeping.sweep,
     "training": training.training,
     "step": training.step,
+    "augmentations": training.augmentations,
     "loading": loading.loading,
 }
 _USUAL_PARTS = {
-    "cpu": ["filter", "attacks", "sweep", "training", "loading"],
-    "cuda": ["filter", "attacks", "sweep", "step"],
+    "cpu": ["filter", "attacks", "sweep", "training", "augmentations", "loading"],
+    "cuda": ["filter", "attacks", "sweep", "step", "augmentations"],
 }
 
 

@@ -1,4 +1,4 @@
-"""A training step of MobileNetV1 on one band, on each side's own random crops."""
+"""Training steps: of MobileNetV1 on one band, and of the CIFAR-10 preset with augmentations."""
 
 import io
 from collections.abc import Callable, Iterable, Iterator
@@ -7,6 +7,7 @@ from functools import partial
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
 import timm
 import torch
 from lightning.pytorch import Callback, Trainer
@@ -22,7 +23,7 @@ from lightning_freq import BandDataModule, BandModule, load_config, train
 from lightning_freq.distributed.config import keep_freed_memory, training_precision
 
 MODEL, BAND = "mobilenetv1_100", "lp65"
-_TUNING = "tuning and real FFT"
+_TUNING, _PLAIN = "tuning and real FFT", "no augmentation"
 
 
 def training(setup: Setup) -> Iterator[Race]:
@@ -48,6 +49,17 @@ def step(setup: Setup) -> Iterator[Race]:
     }
     work = f"MobileNetV1 step of {batch} on {BAND}, from a decoded batch in host memory"
     yield Race(work, contenders, None, 1, expert=_TUNING)
+
+
+def augmentations(setup: Setup) -> Iterator[Race]:
+    """The whole `train` command. In the place of an expert stands the same step without them."""
+    steps = setup.amount(cpu=8, gpu=100)
+    plain = partial(cifar_step, [], steps)
+    yield Race("Step of the CIFAR-10 preset", {OURS: plain}, None)
+    for name in ("apr", "hybrid_augment"):
+        contenders = {_PLAIN: plain, OURS: partial(cifar_step, [f"train.augment={name}:1"], steps)}
+        note = "On every batch. The expert is our own step without it."
+        yield Race(f"The same with {name}", contenders, None, 1 / 1.1, note, _PLAIN)
 
 
 class Stopwatch(Callback):
@@ -85,6 +97,26 @@ def _our_command(batch: int, steps: int, setup: Setup) -> Work:
         watch = Stopwatch(steps)
         with TemporaryDirectory() as out, redirect_stdout(io.StringIO()):
             train(load_config(*settings, f"out={out}"), callbacks=watch)
+        return watch.timed
+
+    return work
+
+
+def cifar_step(more: list[str], steps: int, setup: Setup) -> Work:
+    count = load_config(files=["cifar10"]).data.batch_size * (steps + 1)
+    images = np.random.default_rng(0).integers(256, size=(count + 10, 32, 32, 3), dtype=np.uint8)
+    labels = np.arange(len(images)) % 10
+    settings = [f"trainer.accelerator={setup.device}", "train.epochs=1", "eval.bands=full"]
+    settings += ["attack.method=none", "wandb.mode=disabled", *more]
+
+    def work() -> Timed:
+        watch = Stopwatch(steps)
+        with TemporaryDirectory() as folder, redirect_stdout(io.StringIO()):
+            file = f"{folder}/images.npz"
+            held_out = {"x_test": images[count:], "y_test": labels[count:]}
+            np.savez(file, x_train=images[:count], y_train=labels[:count], **held_out)
+            places = f"data.path={file}", f"out={folder}/run"
+            train(load_config(*settings, *places, files=["cifar10"]), callbacks=watch)
         return watch.timed
 
     return work

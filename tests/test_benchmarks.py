@@ -31,6 +31,7 @@ def test_a_row_names_a_failure_and_a_wrong_answer_and_keeps_its_other_figures():
 @pytest.mark.slow
 def test_every_benchmark_runs_and_its_contenders_agree():
     parts = ["filter", "attacks", "strict", "sweep", "training", "step", "loading"]
+    parts += ["augmentations"]
     done = run("benchmarks", "--quick", "--only", *parts)
     assert done.returncode == 0, done.stderr
     assert "| early stopping |" in done.stdout
