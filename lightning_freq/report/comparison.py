@@ -102,7 +102,7 @@ def compare(runs: Sequence[Run]) -> pd.DataFrame:
             shared = [key for key in shared if _holds_in_any_frame(key)]
         same_pixels = not pixel_differences(first, run)
         for ours, theirs in dict.fromkeys([own, *zip(shared, shared, strict=True)]):
-            names = {"reference": first.name, **ours._asdict()}
+            names: dict[str, object] = {"reference": first.name, **ours._asdict()}
             names["band"] = " / ".join(dict.fromkeys([ours.band, theirs.band]))
             names |= {"on_own_bands": (ours, theirs) == own, "same_pixels": same_pixels}
             yield names | {"note": notes.get(ours, "")}, first.correct(ours), run.correct(theirs)

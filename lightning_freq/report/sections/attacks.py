@@ -80,7 +80,7 @@ class Attacks(Section):
 
     def metrics(self, run: Run) -> dict[str, float]:
         own, rows = run.info.band, run.attacked
-        metrics = {}
+        metrics: dict[str, float] = {}
         for name, row in named_rows(ATTACK, rows, own):
             if row["images"]:
                 metrics |= {name: row["top1"], "val/attacked_images": row["images"]}

@@ -75,7 +75,7 @@ class Bands(Section):
 
     def metrics(self, run: Run) -> dict[str, float]:
         """`val/…` has the same meaning in every run, so that runs on different bands compare."""
-        metrics = {}
+        metrics: dict[str, float] = {}
         for row in run.clean.to_dict("records"):
             if row["band"] == run.info.band:
                 names = ("top1", "top5", "top1_subset", "images")
