@@ -116,9 +116,9 @@ def pixel_findings(runs: Sequence[Run]) -> Iterator[Finding]:
     for run in runs[1:]:
         if differences := pixel_differences(first, run):
             alike["; ".join(differences), _is_framed_alike(first, run)].append(run.name)
-    for (differences, is_framed_alike), names in alike.items():
+    for (causes, is_framed_alike), names in alike.items():
         text = (
-            f'"{first.name}" and {quoted(names, 3)} did not see the same pixels ({differences}). '
+            f'"{first.name}" and {quoted(names, 3)} did not see the same pixels ({causes}). '
             "They are paired by image, so a gap may come from that as well as from the models."
         )
         if not is_framed_alike:
@@ -127,7 +127,7 @@ def pixel_findings(runs: Sequence[Run]) -> Iterator[Finding]:
                 "conditions are not paired. To pair them, evaluate with one data.size and "
                 "data.crop_pct."
             )
-        yield Finding(text, "comparison", f"pixels {differences}")
+        yield Finding(text, "comparison", f"pixels {causes}")
 
 
 def comparison_table(table: pd.DataFrame) -> pd.DataFrame:
