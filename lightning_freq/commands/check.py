@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from multiprocessing.pool import ThreadPool
 from typing import NamedTuple
 
@@ -63,7 +64,7 @@ def check(config: Config) -> bool:
     print(f"Data: {source.describe()}.")
     named = {"train" if val else "all images": train, "validation": val}
     splits = {name: images for name, images in named.items() if images}
-    usual = crop_for(spec) if spec else CenterCrop(band_size)
+    usual = crop_for(spec) if spec else CenterCrop(size)
     faults, digests = [], {}
     for name, images in splits.items():
         scan = _scan(name, images)
@@ -71,7 +72,7 @@ def check(config: Config) -> bool:
         digests[name] = images, scan.digests
         warn_if_faint(f"images ({name})", scan.faint)
         warn_if_resampled(images, size)
-        crop = evaluation_crop(config.data, images, usual)
+        crop = replace(evaluation_crop(config.data, images, usual), size=band_size)
         faults += _unresolved_bands(name, images, scan, crop, bands)
     with _noting(faults):
         surveys = [images.reader.survey(images.ids, complete=True) for images in splits.values()]

@@ -31,7 +31,7 @@ from lightning_freq.evaluation.perturbations import parse
 from lightning_freq.models.classifier import with_channels
 from lightning_freq.models.load import load_configured
 from lightning_freq.report import pictures
-from lightning_freq.spectral import IMAGENET_MEAN, Band, BandFilter
+from lightning_freq.spectral import IMAGENET_MEAN, Band, BandFilter, Fill
 
 MAX_TILES = 120
 _ATTACK_BANDS = ["full", "lp30", "bp30-45", "hp65"]
@@ -43,16 +43,14 @@ def show(path: Path, config: Config) -> Path:
     if out.suffix.lower() != ".png" or out.resolve() == path.resolve():
         raise InputError(f"out={out}: expected a file that ends in .png, and not the image itself.")
     data, model = config.data, None
-    fill, band = IMAGENET_MEAN, Band.parse(config.band or "full")
-    own_size = (
-        small_side(_as_image_set(path, data)) if data.augmentation != "resized_crop" else None
-    )
-    usual = CenterCrop(data.size or own_size or DEFAULT_SIZE)
+    fill: Fill = IMAGENET_MEAN
+    band = Band.parse(config.band or "full")
+    usual = CenterCrop(data.size or _own_size(path, data))
     if config.model.name or config.model.checkpoint:
         loaded = load_configured(config.model, data.size, lambda: usual.size)
         model = prepare_model(config, torch.device("cpu"), loaded)
         spec = model.spec
-        usual, fill, band = crop_for(spec), spec.fill_for(), Band.parse(spec.band)  # type: ignore[assignment]
+        usual, fill, band = crop_for(spec), spec.fill_for(), Band.parse(spec.band)
         data = data.with_defaults(spec.reading)
     images = _as_image_set(path, data)
     refuse_lossy_reading([images.survey], data)
@@ -77,6 +75,12 @@ def _as_image_set(path: Path, config: DataConfig) -> ImageSet:
     """A set of one image, so that it is read and sized by the rules of `eval`."""
     reader = FileReader(config, path.parent)
     return ImageSet.of(pa.array([path.name]), pa.array(["0"]), reader, DataConfig())
+
+
+def _own_size(path: Path, config: DataConfig) -> int:
+    if config.augmentation == "resized_crop":
+        return DEFAULT_SIZE
+    return small_side(_as_image_set(path, config)) or DEFAULT_SIZE
 
 
 def _conditions(config: Config, band: Band, size: int, *, attacked: bool) -> list[Condition]:

@@ -7,8 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
+from torchvision.transforms import functional as F
 
 from lightning_freq import InputError
+from lightning_freq.commands import show
 from lightning_freq.data.checks import highest_radius, imagenet_training_images
 from lightning_freq.data.config import DataConfig
 from lightning_freq.data.decode import decode
@@ -175,6 +177,19 @@ def test_show_reads_an_image_as_eval_does(command):
     settings = ("eval.bands=lp4", "data.bit_depth=12", "data.quantise=true")
     assert command("show", "wide.png", *settings)[0] == 0
     assert Path("wide-bands.png").read_bytes() == Path("narrow-bands.png").read_bytes()
+
+
+@pytest.mark.parametrize(("settings", "crop_pct"), [([], 1.0), (["data.crop_pct=0.5"], 0.5)])
+def test_show_leaves_an_image_of_the_models_size_as_it_is(command, monkeypatch, settings, crop_pct):
+    shown, draw = [], show.draw_conditions
+    monkeypatch.setattr(
+        show, "draw_conditions", lambda *a, **k: shown.append(a[0]) or draw(*a, **k)
+    )
+    save("image.png", noise(0, 100))
+    assert command("show", "image.png", "data.size=100", "eval.bands=lp4", *settings)[0] == 0
+    resized = F.resize(Image.fromarray(noise(0, 100)), int(100 / crop_pct))
+    expected = F.to_tensor(F.center_crop(resized, 100))
+    np.testing.assert_allclose(shown[0][0], expected, atol=1.1 / 255)
 
 
 def test_a_network_that_is_yet_to_be_trained_is_no_fault_of_the_data(command):

@@ -4,12 +4,19 @@ from pathlib import Path
 
 import datasets
 import pandas as pd
+import pyarrow as pa
 import pytest
+from PIL import Image
 
-from lightning_freq import InputError, ResultWarning, evaluate, load_config
+from lightning_freq import InputError, ResultWarning, analyze, evaluate, load_config
 from lightning_freq.data.config import DataConfig
+from lightning_freq.data.image_set import ImageSet
+from lightning_freq.data.readers import ImageReader
+from lightning_freq.data.sources import opening
 from lightning_freq.data.sources.opening import training_images
+from lightning_freq.data.sources.splits import Source, Splits
 from tests import tiny
+from tests.data.pictures import Recorder
 
 
 def write_layout(layout, files):
@@ -120,3 +127,31 @@ def test_an_unclear_layout_is_refused(files, message):
     touch(*(f"data/{name}" for name in files))
     with pytest.raises(InputError, match=message):
         training_images(DataConfig("data"), 32, 0)
+
+
+class Greys(Source, ImageReader):
+    """A new kind of data: a text file with the grey level of each image."""
+
+    splits = Splits("all", None)
+
+    def __init__(self, path, config):
+        self.levels, self.config = path.read_text().split(), config
+
+    @classmethod
+    def open(cls, path, config):
+        return cls(path, config) if path.suffix == ".greys" else None
+
+    def load(self, split):
+        labels = ["light" if int(level) > 127 else "dark" for level in self.levels]
+        return ImageSet.of(pa.array(self.levels), pa.array(labels), self, self.config)
+
+    def read(self, image):
+        return Image.new("RGB", (16, 16), (int(image),) * 3)
+
+
+def test_a_new_source_needs_only_its_class_and_an_entry_in_the_list(monkeypatch):
+    monkeypatch.setattr(opening, "SOURCES", (Greys, *opening.SOURCES))
+    Path("mine.greys").write_text("10 200 30 240")
+    with pytest.warns(ResultWarning, match="no contrast"):
+        found = analyze(Recorder(), "mine.greys", "full", normalisation="none", workers=0)
+    assert found.clean[["images", "top1"]].to_numpy().tolist() == [[4, 1.0]]

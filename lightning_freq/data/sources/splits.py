@@ -133,9 +133,9 @@ OR_CLASSES = f"If these folders are classes, give data.train_split={NO_SPLITS}"
 
 def find_splits(root: Path, config: DataConfig) -> Splits:
     """The folders of the training and validation images, relative to `root`."""
-    inner = _splits_in_each_class(root)
-    if inner and {config.train_split, config.val_split} <= {None, *inner}:
-        chosen = choose_splits(inner, config, root / "*")
+    in_classes = _splits_in_each_class(root)
+    if in_classes and {config.train_split, config.val_split} <= {None, *in_classes}:
+        chosen = choose_splits(in_classes, config, root / "*")
         train, val = (name and IN_EACH_CLASS + name for name in (chosen.train, chosen.val))
         return Splits(train, val, chosen.unused)
     train, val = (_named(root, key, getattr(config, key)) for key in ("train_split", "val_split"))
