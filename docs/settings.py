@@ -43,7 +43,9 @@ def describe(section: Any, prefix: str = "") -> Iterator[str]:
 
 
 def shown(value: Any) -> str:
-    values = value if isinstance(value, list) else [] if value in (None, {}) else [value]
+    if value in (None, {}):
+        return "none"
+    values = value if isinstance(value, list) else [value]
     text = ",".join("1/255" if item == 1 / 255 else str(item).lower() for item in values)
     return f"`{text}`" if text else "none"
 
