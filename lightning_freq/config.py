@@ -97,7 +97,8 @@ def build(settings: Sequence[Setting]) -> Config:
     settings = [setting for setting in pinned(settings) if not _is_empty_section(setting)]
     # The largest budget depends on the norm, so the two are checked together.
     norm = {one.key: _checked_value(one, {}) for one in settings if one.key == "attack.norm"}
-    tree, from_runs = copy.deepcopy(_schema()), {}
+    tree = copy.deepcopy(_schema())
+    from_runs: dict[str, Any] = {}
     for setting in settings:
         value = _checked_value(setting, norm)
         try:

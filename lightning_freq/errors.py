@@ -54,7 +54,7 @@ def quoted(names: Collection[object], shown: int = 5) -> str:
     return first if len(names) <= shown else f"{first} and {len(names) - shown:,} more"
 
 
-def first_line(error: BaseException) -> str:
+def first_line(error: BaseException | str) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 

@@ -1,6 +1,7 @@
 """Lightning's Trainer settings, and the choices that follow from the hardware."""
 
 import ctypes
+import math
 import os
 import platform
 from dataclasses import dataclass
@@ -55,7 +56,7 @@ class TrainerConfig:
 
 
 def training_precision(asked: str, accelerator: str) -> str:
-    """Emulated bf16 is several times slower than fp32, so ask for the real instructions."""
+    """`auto` takes bf16 only if the hardware has it, since emulating it is slower than fp32."""
     if asked == "16-mixed" and accelerator == "cpu":
         raise InputError("trainer.precision=16-mixed needs a GPU. Use bf16-mixed or 32-true.")
     if asked != "auto":
@@ -66,6 +67,7 @@ def training_precision(asked: str, accelerator: str) -> str:
 
 
 def accumulation(batch_size: int, world_size: int, asked: int | None) -> int:
+    """The number of equal passes that a process's share of a batch is cut into."""
     share, parts = batch_size // world_size, asked or 1
     if batch_size % (world_size * parts):
         raise InputError(
@@ -73,7 +75,8 @@ def accumulation(batch_size: int, world_size: int, asked: int | None) -> int:
             f"with {parts} accumulated batches each. Choose a multiple of {world_size * parts}."
         )
     if asked is None:
-        parts = next(n for n in range(-(-share // MAX_DEVICE_BATCH), share + 1) if share % n == 0)
+        fewest = math.ceil(share / MAX_DEVICE_BATCH)
+        parts = next(count for count in range(fewest, share + 1) if share % count == 0)
     if share == parts:
         raise InputError(
             f"data.batch_size={batch_size} leaves one image for each pass of each process, and "
@@ -83,14 +86,14 @@ def accumulation(batch_size: int, world_size: int, asked: int | None) -> int:
 
 
 def keep_freed_memory() -> None:
-    """glibc returns each large tensor to the system, and pays page faults for the next one."""
+    """Make glibc reuse the memory of large tensors, which saves page faults on every step."""
     if libc := _untuned_glibc():
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def release_freed_memory() -> None:
-    """Once tuned, glibc no longer adapts its thresholds, so set those that it would end at."""
+    """Undo `keep_freed_memory`, with the thresholds that glibc would have adapted to."""
     if libc := _untuned_glibc():
         libc.mallopt(_M_MMAP_MAX, 2**16)
         libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
@@ -99,7 +102,7 @@ def release_freed_memory() -> None:
 
 
 def _untuned_glibc() -> ctypes.CDLL | None:
-    """None if the user has chosen these settings, since they cannot be read and put back."""
+    """glibc, unless the user has tuned its allocator, whose settings we could not restore."""
     is_tuned = "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", "") or any(
         name.startswith(("MALLOC_MMAP_", "MALLOC_TRIM_")) for name in os.environ
     )

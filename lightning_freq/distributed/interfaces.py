@@ -13,8 +13,7 @@ _GET_IPV4_ADDRESS = 0x8915  # Linux's SIOCGIFADDR
 
 @contextmanager
 def gloo_following_nccl() -> Iterator[None]:
-    """For making a gloo group. By itself gloo takes the address of the host's name, which on
-    many clusters is loopback or a network that the other nodes cannot reach."""
+    """Gloo would take the host name's address, which other nodes often cannot reach."""
     rule = os.environ.get("NCCL_SOCKET_IFNAME")
     name = rule and "GLOO_SOCKET_IFNAME" not in os.environ and chosen_by(rule, interfaces())
     if name:
@@ -27,9 +26,9 @@ def gloo_following_nccl() -> Iterator[None]:
 
 
 def chosen_by(rule: str, names: Sequence[str]) -> str | None:
-    """NCCL's rule is a list of prefixes. A leading `^` excludes them, and `=` asks for whole names.
+    """The first interface that NCCL's rule allows, with loopback last.
 
-    Gloo takes whole names only, and needs the same number of them on each node, so it gets one.
+    The rule lists prefixes. A leading `^` excludes them, and `=` asks for whole names.
     """
     excludes, rule = rule.startswith("^"), rule.removeprefix("^")
     whole, rule = rule.startswith("="), rule.removeprefix("=")
@@ -39,7 +38,7 @@ def chosen_by(rule: str, names: Sequence[str]) -> str | None:
 
 
 def interfaces() -> list[str]:
-    """Those that have an address and a link, in the system's order."""
+    """The network interfaces that have an address and a link, in the system's order."""
     return [name for _, name in socket.if_nameindex() if _has_address(name) and not _is_down(name)]
 
 

@@ -19,7 +19,7 @@ from lightning.fabric.strategies import DDPStrategy
 from lightning_freq.distributed import interfaces, ranks, watchdog
 from lightning_freq.distributed.config import TrainerConfig, keep_freed_memory, release_freed_memory
 from lightning_freq.distributed.gpus import check_gpu, choose_accelerator
-from lightning_freq.errors import InputError, RunError, quoted
+from lightning_freq.errors import InputError, RunError
 
 DEFAULT_PORT = "29500"
 _NCCL_MARGIN = timedelta(minutes=1)
@@ -40,17 +40,18 @@ class Cluster:
 
 @contextmanager
 def launched(config: TrainerConfig) -> Iterator[Cluster]:
-    """Inside, all processes are connected, so they can agree before any file is touched.
+    """Start or join the run's processes, so that they can agree before any file is touched.
 
     A Trainer made inside joins the process group that is made here, and so has its timeout.
     """
     accelerator = choose_accelerator(config.accelerator)
     environment, devices, nodes = _find_launcher(config)
-    local_rank, on_cpu = environment.local_rank() if devices > 1 else 0, accelerator == "cpu"
+    local_rank = environment.local_rank() if devices > 1 else 0
+    on_cpu = accelerator == "cpu"
     device = torch.device("cpu") if on_cpu else torch.device("cuda", local_rank)
     cluster = Cluster(accelerator, devices, nodes, environment, device)
     with ExitStack() as stack:
-        stack.enter_context(process_settings(on_cpu=on_cpu, deterministic=config.deterministic))
+        stack.enter_context(_process_settings(on_cpu=on_cpu, deterministic=config.deterministic))
         if not on_cpu:
             check_gpu(local_rank, devices)
         stack.enter_context(torch.random.fork_rng([] if on_cpu else [local_rank]))
@@ -63,8 +64,6 @@ def launched(config: TrainerConfig) -> Iterator[Cluster]:
 
 
 def _connect(cluster: Cluster, timeout: timedelta) -> None:
-    if cluster.accelerator == "cuda":
-        _check_interface()
     # NCCL's own watchdog aborts the process with a C++ trace, so ours must come first.
     margin = _NCCL_MARGIN if cluster.accelerator == "cuda" else timedelta(0)
     strategy = DDPStrategy(timeout=timeout + margin)
@@ -92,11 +91,11 @@ def _plain_errors(local_rank: int) -> Iterator[None]:
             "in eval, lower data.batch_size."
         ) from error
     except Exception as error:
-        # A node's first process speaks for it. A launcher that saw another one fail would kill
-        # the first before it has reported.
-        if local_rank > 0 and watchdog.ends_all(error):
+        # Only a node's first process reports the error. A launcher that saw another one fail
+        # would kill the first before it has done so.
+        if local_rank > 0 and watchdog.is_raised_by_all(error):
             raise SystemExit(0) from None
-        if watchdog.is_loss(error):
+        if watchdog.is_lost_connection(error):
             raise RunError(watchdog.describe_loss(error)) from error
         kernel, found, _ = str(error).partition(" does not have a deterministic implementation")
         if found:
@@ -108,7 +107,7 @@ def _plain_errors(local_rank: int) -> Iterator[None]:
 
 
 def outside_launcher() -> str | None:
-    """Who has started this process as one of several. In a SLURM job of one task, we do that."""
+    """The launcher of this process: torchrun or srun. A SLURM job of one task has neither."""
     if TorchElasticEnvironment.detect():
         return "torchrun"
     return "srun" if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1 else None
@@ -153,21 +152,13 @@ def _check_rendezvous(nodes: int) -> None:
     os.environ.setdefault("MASTER_PORT", DEFAULT_PORT)
 
 
-def _check_interface() -> None:
-    rule = os.environ.get("NCCL_SOCKET_IFNAME")
-    if rule and not interfaces.chosen_by(rule, names := interfaces.interfaces()):
-        raise InputError(
-            f"NCCL_SOCKET_IFNAME={rule} fits no network interface of this node, which has "
-            f"{quoted(names)}. Correct it, or unset it."
-        )
-
-
-# Lightning sets these. Its rendezvous variables stay, like the processes that they describe.
+# Lightning sets these. Its rendezvous variables are kept, since the processes stay connected.
 _VARIABLES = ("CUBLAS_WORKSPACE_CONFIG", "CUDA_DEVICE_ORDER", "OMP_NUM_THREADS")
 
 
 @contextmanager
-def process_settings(*, on_cpu: bool, deterministic: bool) -> Iterator[None]:
+def _process_settings(*, on_cpu: bool, deterministic: bool) -> Iterator[None]:
+    """Set up torch and the allocator for a run, and restore the user's settings afterwards."""
     with ExitStack() as undo:
         for name in _VARIABLES:
             undo.callback(_set_variable, name, os.environ.get(name))

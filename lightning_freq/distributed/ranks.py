@@ -81,7 +81,7 @@ def is_shared(error: BaseException) -> bool:
 
 
 def gloo_group(purpose: str, timeout: timedelta | None = None) -> dist.ProcessGroup:
-    """Gloo, also beside NCCL: it never waits for a GPU, and fails at once when a peer dies.
+    """A gloo group. Unlike NCCL, gloo never waits for a GPU, and fails at once when a peer dies.
 
     The first call for a purpose makes the group, and every process must take part in it.
     """

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_freq.distributed import ranks
-from lightning_freq.errors import EXIT_FAILED, Interrupted
+from lightning_freq.errors import EXIT_FAILED, Interrupted, first_line
 
 _SECONDS_BETWEEN_BEATS = 1
 _SECONDS_TO_NOTICE = 10
@@ -23,22 +23,21 @@ _RUNNING, _DONE, _FAILED = range(3)
 _SIGNS = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "gloo", "NCCL")
 
 
-def is_loss(error: BaseException) -> bool:
+def is_lost_connection(error: BaseException) -> bool:
     """Whether this is torch's way of saying that an exchange between processes broke off."""
     return isinstance(error, dist.DistError) or (
         type(error) is RuntimeError and any(sign in str(error) for sign in _SIGNS)
     )
 
 
-def describe_loss(cause: object) -> str:
-    first_line = str(cause).partition("\n")[0]
+def describe_loss(cause: BaseException | str) -> str:
     return (
         "another process of this run has ended or cannot be reached; its own output says "
-        f"why. Repeat the command to resume. ({first_line[:200]})"
+        f"why. Repeat the command to resume. ({first_line(cause)[:200]})"
     )
 
 
-def ends_all(error: BaseException) -> bool:
+def is_raised_by_all(error: BaseException) -> bool:
     """Whether every process raises this error, so that none is left waiting."""
     return isinstance(error, Interrupted) or ranks.is_shared(error)
 
@@ -50,8 +49,8 @@ def abort_if_a_rank_dies(timeout: timedelta) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        heartbeat.leave(_DONE if ends_all(error) else _FAILED)
-        if not ends_all(error) and dist.get_backend() == "nccl":
+        heartbeat.leave(_DONE if is_raised_by_all(error) else _FAILED)
+        if not is_raised_by_all(error) and dist.get_backend() == "nccl":
             # NCCL's orderly shutdown at exit would wait for the others.
             dist.distributed_c10d._abort_process_group()
         raise
@@ -77,7 +76,7 @@ class _Heartbeat(threading.Thread):
             os._exit(EXIT_FAILED)
 
     def _beat(self) -> str | None:
-        """Until some process leaves. Returns the cause if it failed, died or fell silent."""
+        """Exchange states until a process leaves. If it failed or died, return the cause."""
         while True:
             self._left.wait(_SECONDS_BETWEEN_BEATS)
             worst = torch.tensor(self._state)

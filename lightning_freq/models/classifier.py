@@ -164,13 +164,8 @@ def probe_images(classifier: Classifier, size: int, count: int = 2) -> Tensor:
     return torch.rand(shape, generator=torch.Generator().manual_seed(0)).to(classifier.mean.device)
 
 
-def check_runs_at(classifier: Classifier, size: int) -> int:
-    """Refuse a size that the architecture cannot take, and count its outputs."""
-    return count_outputs(classifier, probe_images(classifier, size), f"data.size={size}")
-
-
 def count_outputs(classifier: Classifier, pixels: Tensor, described: str = "") -> int:
-    """Refuse pixels that the network cannot take. The message calls them `described`."""
+    """Count the outputs for these pixels, or refuse them under the name `described`."""
     name, described = classifier.spec.name, described or f"pixels of shape {tuple(pixels.shape)}"
     classifier.spec.normalisation.check_channels(3 if classifier.spec.grey else pixels.shape[1])
     try:

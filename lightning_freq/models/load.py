@@ -15,7 +15,8 @@ from lightning_freq.models.classifier import (
     RECIPE_SIZE,
     Classifier,
     ModelSpec,
-    check_runs_at,
+    count_outputs,
+    probe_images,
 )
 from lightning_freq.models.config import ModelConfig
 from lightning_freq.models.normalisation import (
@@ -323,11 +324,8 @@ def classifier_to_train(
         backbone = loader.build(options)
         spec = loader.spec(backbone, options)
         published = loader.published_normalisation(spec)
-        chosen = spec.with_input(IMAGENET)
-        if spec.grey:
-            chosen = as_grey(chosen)
-        recorded = published if config.pretrained else chosen.normalisation
-        spec = _with_known_input(spec, config, recorded, published)
+        usual = as_grey(spec.with_input(IMAGENET)).normalisation if spec.grey else IMAGENET
+        spec = _with_known_input(spec, config, published if config.pretrained else usual, published)
     spec = replace(
         spec,
         outputs=len(classes),
@@ -339,7 +337,8 @@ def classifier_to_train(
         band=band,
     )
     classifier = loader.classifier(backbone, spec)
-    if (outputs := check_runs_at(classifier, size)) != len(classes):
+    outputs = count_outputs(classifier, probe_images(classifier, size), f"data.size={size}")
+    if outputs != len(classes):
         raise InputError(
             f'model "{loader.name}" has {outputs:,} outputs, and the data has {len(classes):,} '
             "classes. Let the factory take num_classes, or set its own argument in model.args."

@@ -79,7 +79,7 @@ class Factory:
         if not (match := _FACTORY.fullmatch(name)):
             raise InputError(f"{self._described}: expected FILE.py:FACTORY.")
         self.path = Path(match[1]).expanduser()
-        self.identity = match[2]
+        self.identity: str = match[2]
         """The name without the file, which may be moved or renamed."""
         self._function, *self._arguments = self.identity.split(":")
         if not self.path.is_file():

@@ -50,7 +50,7 @@ class WandbConfig:
         check_choice("wandb.mode", self.mode, ("auto", "online", "offline", "disabled"))
 
     def placed(self, saved_config: Path | None = None) -> "WandbConfig":
-        """With project and entity filled in. A run stays where its config.yaml says it began."""
+        """Fill in project and entity: from the run's config.yaml, or else W&B's variables."""
         earlier = {}
         if saved_config is not None:
             with suppress(OSError, ValueError, yaml.YAMLError, LookupError, TypeError):
@@ -82,8 +82,8 @@ class Tracker:
             self._client.start(self._mode)
 
     def log(self, logged: Logged, media: Mapping[str, Media] | None = None) -> None:
-        """A row's place follows from its moment, so a resumed run can offer all its rows again."""
-        place = 2 * logged.step + (not logged.is_training)
+        """Log a row. Its W&B step follows from ours, so a row that is sent again is skipped."""
+        place = 2 * logged.step if logged.is_training else 2 * logged.step + 1
         values = {name: float(value) for name, value in logged.values.items()}
         self._send(place, {"epoch": logged.epoch, "step": logged.step, **values}, media or {})
 
@@ -189,7 +189,7 @@ def _key(name: str) -> str:
 
 
 def _client_variables(project: str) -> dict[str, str]:
-    """The environment, without what the options have settled or belongs to the user's own run."""
+    """The client's environment, without variables that we override or the user's run owns."""
     dropped = {"WANDB_SERVICE", "WANDB_MODE", "WANDB_TAGS", "WANDB_RESUME", "WANDB_SILENT"}
     if getattr(sys.modules.get("wandb"), "run", None) is not None:
         # In a sweep the client takes the sweep's run, whatever id it is given.

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 
 def shortened(name: str, limit: int) -> str:
-    """A digest of the whole keeps two long names apart."""
+    """Cut a name to the limit, and end it with a digest so that two long names stay apart."""
     digest = hashlib.sha256(name.encode(errors="replace")).hexdigest()[:6]
     return name if len(name) <= limit else f"{name[: limit - 7]}-{digest}"
 
@@ -55,7 +55,8 @@ def charts(records: Records, results: pd.DataFrame) -> dict[str, Media]:
     # An L2 budget is on another scale. The table of results has it.
     for row in curves[curves["norm"] != "l2"].to_dict("records"):
         name = "{attack} in {attack_band} on {band}, {placement}".format_map(row)
-        name += f", {row['variant']}" if row["variant"] else ""
+        if row["variant"]:
+            name += f", {row['variant']}"
         by_budget.setdefault(name, []).append((255 * row["budget"], row["top1"]))
     drawn = {
         RADIUS_CHART: _lines(by_radius, "Top-1 against radius", "radius (cycles per image)"),

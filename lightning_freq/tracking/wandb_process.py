@@ -22,7 +22,7 @@ _ROWS_REFUSED = "Fatal error while uploading"
 
 
 class ClientFailed(Exception):
-    """The message says why."""
+    """W&B's client has failed, or has not finished in time."""
 
 
 class WandbProcess:
@@ -76,7 +76,7 @@ class WandbProcess:
         self._files.close()
 
     def _has_ended(self) -> bool:
-        """A client that a scheduler's signal has ended is started again."""
+        """Whether the client has exited. One that a scheduler's signal ended is restarted."""
         status = self._process.poll()
         if status is not None and -status in wandb_writer.SIGNALS:
             self.start(self._mode)

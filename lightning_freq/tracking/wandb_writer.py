@@ -75,7 +75,7 @@ def _open(options: dict[str, Any], mode: str, parent: int) -> Any:
 
 
 def _log(run: Any, message: dict[str, Any]) -> None:
-    """The client keeps numbers until the server is back, but asks the server about each table."""
+    """Log a row. Retry while the server is away, which the client needs for each table."""
     from wandb.errors import CommError
 
     while True:
@@ -112,7 +112,7 @@ def _follow() -> Iterator[dict[str, Any]]:
 
 
 def _end_with(parent: int) -> None:
-    """A killed run must not go on writing to W&B beside the launch that resumes it."""
+    """Exit when the run does, so that a killed run never writes beside its resumed launch."""
     while os.getppid() == parent:
         time.sleep(_POLL_SECONDS)
     os._exit(1)

@@ -164,7 +164,7 @@ def test_deterministic_reaches_eval_and_nothing_outlasts_a_call(stripes, monkeyp
     shared = ("trainer.deterministic=true", "trainer.accelerator=cpu")
     Path("map.csv").write_text("across,0\ndown,1\nslanted,2\n")
     data = (f"data.path={stripes}", "data.size=32", "data.class_map=map.csv")
-    evaluate(load_config(*data, "eval.bands=lp4", *shared), model)
+    evaluate(load_config(*data, "eval.bands=lp4", "model.normalisation=none", *shared), model)
     assert seen == {(True, False)}
     assert process_state() == before
     train(load_config(*tiny.settings(stripes, "run"), "train.epochs=1", *shared))

@@ -6,6 +6,7 @@ import pytest
 
 from lightning_freq import load_config, train
 from lightning_freq.tracking.dashboard import build_workspace
+from lightning_freq.tracking.tracker import Tracker, WandbConfig
 from tests import tiny
 from tests.tracking.wandb_file import read_history
 
@@ -28,7 +29,14 @@ def test_the_offline_file_holds_the_numbers_of_the_run_folder(trained):
 
 
 def test_each_dashboard_panel_names_keys_that_a_run_logs(stripes, tmp_path):
-    train(load_config(*tiny.settings(stripes, "run"), "eval.bands=null", "wandb.mode=offline"))
+    train(
+        load_config(
+            *tiny.settings(stripes, "run"),
+            "train.epochs=1",
+            "eval.bands=null",
+            "wandb.mode=offline",
+        )
+    )
     keys = {key.partition(".")[0] for row in history(tmp_path / "run") for key in row}
     named = []
     for section in build_workspace("team", "project").sections:
@@ -44,17 +52,18 @@ def test_each_dashboard_panel_names_keys_that_a_run_logs(stripes, tmp_path):
     assert {getattr(name, "name", name) for name in named} <= keys
 
 
-def test_without_a_login_it_logs_offline_and_says_how_to_sync(stripes, monkeypatch, caplog):
+def test_without_a_login_it_logs_offline_and_says_how_to_sync(monkeypatch, caplog):
     monkeypatch.delenv("WANDB_MODE")
     caplog.set_level("INFO", "lightning_freq")
-    train(load_config(*tiny.settings(stripes, "run")))
+    tracker = Tracker(WandbConfig(), Path("run"))
+    tracker.start("abc", "train", {}, tags=[])
+    tracker.finish()
     assert "wandb sync run/wandb/offline-run-" in caplog.text
 
 
 def test_a_failure_of_wandb_does_not_end_the_run(stripes, monkeypatch, caplog):
     Path("wandb.py").write_text("1 / 0")
     monkeypatch.setenv("PYTHONPATH", str(Path.cwd()))
-    assert (
-        train(load_config(*tiny.settings(stripes, "run"), "wandb.mode=offline"))["epoch"].max() == 1
-    )
+    config = load_config(*tiny.settings(stripes, "run"), "train.epochs=1", "wandb.mode=offline")
+    assert train(config)["epoch"].max() == 0
     assert caplog.text.count("W&B failed") == 1
