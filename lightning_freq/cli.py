@@ -38,8 +38,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (InputError, RunError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return EXIT_BAD_INPUT if isinstance(error, InputError) else EXIT_FAILED
-    except (Interrupted, KeyboardInterrupt):
-        print("Stopped before the end. Repeat the command to resume.", file=sys.stderr)
+    except (Interrupted, KeyboardInterrupt) as stop:
+        advice = f"To continue: {stop}" if stop.args else "Repeat the command to resume."
+        print(f"Stopped before the end. {advice}", file=sys.stderr)
         return EXIT_UNFINISHED
 
 
@@ -72,6 +73,23 @@ def _study(arguments: argparse.Namespace) -> None:
         list_runs(study)
     else:
         run_study(study, arguments.index)
+
+
+def _resume(arguments: argparse.Namespace) -> None:
+    from lightning_freq.commands.resume import resume
+    from lightning_freq.parsing import from_argument
+    from lightning_freq.store.run_folder import RunFolder
+    from lightning_freq.studies.manifest import stored_study
+    from lightning_freq.studies.runner import run_study
+
+    folder = RunFolder(arguments.folder)
+    if folder.is_study:
+        study = stored_study(folder.path, [*map(from_argument, arguments.settings)])
+        run_study(study, arguments.index)
+    elif arguments.index is not None:
+        raise InputError(f"--index is for a study, and {folder.path} is not one. Leave it out.")
+    else:
+        resume(folder.path, *arguments.settings)
 
 
 def _report(arguments: argparse.Namespace) -> None:
@@ -163,6 +181,15 @@ def _parser() -> argparse.ArgumentParser:
     only = study.add_mutually_exclusive_group()
     only.add_argument("--list", action="store_true", help="list the runs, and start none")
     only.add_argument("--index", type=int, help="run only the runs with this index")
+    resume = add(
+        _resume,
+        "continue a run or a study with the settings that it has stored",
+        folder=(Path, "a training, an evaluation or a study"),
+    )
+    resume.add_argument(
+        "settings", nargs="*", metavar="key=value", help="as in trainer.devices=2 data.path=moved"
+    )
+    resume.add_argument("--index", type=int, help="of a study, only the runs with this index")
     report = add(_report, "redraw report.html", folder=(Path, "a run, a study or a folder of runs"))
     report.add_argument(
         "--export", action="store_true", help="also write PDF, SVG, PNG, CSV and LaTeX files"
@@ -181,20 +208,27 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+_NOISY = ("lightning.", "timm.", "torch.distributed.")
+
+
 class _QuietLibraries(logging.Logger):
     def isEnabledFor(self, level: int) -> bool:
-        is_noisy = self.name.startswith(("lightning.", "timm.", "torch.distributed."))
+        is_noisy = self.name.startswith(_NOISY)
         return super().isEnabledFor(level) and (level >= logging.ERROR or not is_noisy)
 
 
 def _quieten() -> None:
-    """Show our own messages, and our doubts about results. PYTHONWARNINGS brings back the rest."""
+    """Show our own messages and warnings. PYTHONWARNINGS brings back the rest."""
     if not log.handlers:
         log.addHandler(logging.StreamHandler(sys.stdout))
     log.setLevel(logging.INFO)
     log.propagate = False
     # Lightning's modules set their own levels and handlers when imported, so silence them here.
     logging.setLoggerClass(_QuietLibraries)
+    # A study's run starts with the libraries loaded.
+    for name, logger in logging.root.manager.loggerDict.items():
+        if name.startswith(_NOISY) and isinstance(logger, logging.Logger):
+            logger.setLevel(logging.ERROR)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     if not sys.stderr.isatty():

@@ -1,10 +1,8 @@
 """`evaluate(config)`: measure a model under each condition, continuing if it was interrupted."""
 
 import hashlib
-import json
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,15 +10,13 @@ import torch
 from torch import nn
 
 from lightning_freq.attacks.forward import evaluating, predict
-from lightning_freq.commands.eval_data import HOW_TO_READ, labelled_images
-from lightning_freq.commands.format_1 import EVAL_KEYS, with_old_seed
-from lightning_freq.commands.identity import MEASURING, Origin, settings_of
+from lightning_freq.commands.eval_data import evaluation_data
+from lightning_freq.commands.identity import RunIdentity, run_identity
 from lightning_freq.commands.inputs import (
     crop_for,
     load_model,
     prepare_model,
     stored_batches,
-    stored_info,
     unwrapped,
 )
 from lightning_freq.commands.lifecycle import (
@@ -33,6 +29,7 @@ from lightning_freq.commands.lifecycle import (
     tracked,
 )
 from lightning_freq.config import Config
+from lightning_freq.data.batch_source import BatchSource
 from lightning_freq.data.image_set import ImageSet
 from lightning_freq.data.sources.opening import data_name
 from lightning_freq.data.transforms import evaluation_crop
@@ -40,16 +37,15 @@ from lightning_freq.distributed import ranks, signals
 from lightning_freq.distributed.launch import Cluster, launched
 from lightning_freq.errors import InputError, capture_warnings, quoted, warn
 from lightning_freq.evaluation.conditions import Condition, evaluation_conditions
+from lightning_freq.evaluation.corruptions.pairing import with_pairings
 from lightning_freq.evaluation.measure import Measurement, measure
 from lightning_freq.models.classifier import Classifier, ModelSpec, probe_images
 from lightning_freq.report import pictures
-from lightning_freq.report.tables import write_results
-from lightning_freq.results.aggregate import summarise
-from lightning_freq.results.metrics import named_metrics
+from lightning_freq.report.result import Result
 from lightning_freq.spectral import Band
-from lightning_freq.store.identity import CHECKSUMS, MEASURED
+from lightning_freq.store.identity import MEASURED, SAMPLES, digest
 from lightning_freq.store.metrics import Logged
-from lightning_freq.store.records import StoredRecords
+from lightning_freq.store.records import RecordInfo, StoredRecords
 from lightning_freq.store.run_folder import RunFolder
 from lightning_freq.tracking.tracker import Tracker
 
@@ -59,33 +55,36 @@ def evaluate(config: Config, model: nn.Module | None = None) -> pd.DataFrame:
     if config.trainer.precision == "16-mixed":
         raise InputError("trainer.precision=16-mixed loses small gradients. Use bf16-mixed.")
     with launched(config.trainer) as cluster:
-        if config.out and ranks.on_first(lambda: RunFolder(str(config.out)).began_in_format_1):
-            config = with_old_seed(config)
         with capture_warnings() as warnings:
             given = ranks.on_every(
                 lambda: load_model(config) if model is None else unwrapped(model)
             )
             classifier = ranks.on_every(lambda: prepare_model(config, cluster.device, given))
             spec, weights = classifier.spec, _fingerprint(given, classifier)
-            config, images = ranks.on_every(lambda: labelled_images(config, spec))
+            data = ranks.on_every(lambda: evaluation_data(config, classifier))
         for message in warnings:
             warn(message)
-        config = replace(config, band=spec.band, attack=config.attack.with_method())
-        size = (spec.size, spec.size)
-        conditions = ranks.on_every(
-            lambda: evaluation_conditions(
-                Band.parse(spec.band), size, config.eval, config.attack, config.seed
-            )
+        config = replace(
+            data.config,
+            band=spec.band,
+            attack=config.attack.with_method().with_default_bands(spec.band),
         )
-        chosen = images.take(np.arange(len(images))[: config.eval.limit])
-        identity = _identity(config, spec, weights, chosen)
+        source = stored_batches(config, spec, data.images, cluster.device, cluster.devices)
+        band, settings = Band.parse(spec.band), (config.eval, config.attack, config.seed)
+        conditions = ranks.on_every(
+            lambda: evaluation_conditions(band, source.size, *settings, source.highest_radius)
+        )
+        # Before the folder is made, so that a stored set which does not line up leaves none.
+        ranks.on_every(lambda: with_pairings(conditions, source, cluster.device))
+        identity = ranks.on_every(lambda: _identity(config, spec, weights, data.images))
         config = replace(config, out=config.out or _default_out(config, spec, identity))
-        folder = RunFolder(str(config.out))
-        with claimed(folder, Origin(identity, {MEASURED: chosen})):
+        identity, folder = replace(identity, config=config), RunFolder(str(config.out))
+        with claimed(folder, identity):
             if ranks.on_first(lambda: _is_finished(folder, config)):
                 say(f"{folder.path} is finished.")
             else:
-                _run(config, cluster, classifier, images, conditions, identity, warnings)
+                info = replace(data.info, warnings=warnings)
+                _run(identity, cluster, classifier, source, conditions, info)
             return conclude(folder, config)
 
 
@@ -99,64 +98,69 @@ def _is_finished(folder: RunFolder, config: Config) -> bool:
     return folder.finished
 
 
-def _identity(config: Config, spec: ModelSpec, weights: str, images: ImageSet) -> dict[str, Any]:
-    """All that decides the records."""
+def _identity(config: Config, spec: ModelSpec, weights: str, images: ImageSet) -> RunIdentity:
     crop = evaluation_crop(config.data, images, crop_for(spec))
-    return {
-        "command": "eval",
-        **settings_of(config, "band", "seed", *MEASURING, "trainer.precision"),
-        **settings_of(config, "data.seed", *HOW_TO_READ),
+    found = {
         "the crop": None if config.data.is_demo or crop == crop_for(spec) else str(crop),
         "model.name": spec.name,
         "weights": weights,
         "data.size": spec.size,
+        "model.normalisation": None,
         "model.mean": list(spec.mean),
         "model.std": list(spec.std),
-        "data": images.fingerprint(),
-        CHECKSUMS: images.checksums(),
+        "model.fill": spec.fill and list(spec.fill),
     }
+    chosen = images.take(np.arange(len(images))[: config.eval.limit])
+    return run_identity("eval", config, {MEASURED: chosen}, found)
 
 
-def _default_out(config: Config, spec: ModelSpec, identity: dict[str, Any]) -> str:
+def _default_out(config: Config, spec: ModelSpec, identity: RunIdentity) -> str:
     """Evaluations differ in many settings, so a digest of them all keeps their folders apart."""
     place = config.data.path and str(Path(config.data.path).expanduser().resolve())
     defaults = Config().flat()
-    named = {k: v for k, v in identity.items() if k in EVAL_KEYS or v != defaults.get(k)}
-    digest = hashlib.sha256(json.dumps(named | {CHECKSUMS: place}).encode()).hexdigest()[:6]
-    return "runs/" + folder_name("eval", data_name(config.data), spec.name, spec.band, digest)
+    chosen = {key: value for key, value in identity.fixed.items() if value != defaults.get(key)}
+    suffix = digest(chosen | {SAMPLES: place})[:6]
+    return "runs/" + folder_name("eval", data_name(config.data), spec.name, spec.band, suffix)
+
+
+def _training_of(classifier: Classifier) -> tuple[str, int] | None:
+    """The experiment and seed of a run's weights, by which their evaluations are pooled."""
+    source = classifier.source
+    folder = source and RunFolder.containing(source)
+    if source and folder and source in folder.checkpoints.files and (run := folder.replicate):
+        return f"{run.experiment} {source.name}", run.seed
+    return None
 
 
 def _fingerprint(given: nn.Module, classifier: Classifier) -> str:
     """Of the weights as they were given, since folding them rounds differently on each device."""
-    digest, spec = hashlib.sha256(), classifier.spec
+    hashed, spec = hashlib.sha256(), classifier.spec
     if not isinstance(given, Classifier):
         # Two modules with the same weights may differ in their code, or in a filter.
         with evaluating(classifier):
             spread, mean = torch.std_mean(
                 predict(classifier, probe_images(classifier, spec.size, 1))
             )
-        digest.update(f"{classifier.backbone} {spread:.3g} {mean:.3g}".encode())
+        hashed.update(f"{classifier.backbone} {spread:.3g} {mean:.3g}".encode())
     elif spec.code or spec.args:
-        digest.update(f"{spec.code} {sorted(spec.args.items())}".encode())
+        hashed.update(f"{spec.code} {sorted(spec.args.items())}".encode())
     for tensor in filter(torch.is_tensor, given.state_dict().values()):
-        digest.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
-    return digest.hexdigest()[:10]
+        hashed.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+    return hashed.hexdigest()[:10]
 
 
 def _run(
-    config: Config,
+    identity: RunIdentity,
     cluster: Cluster,
     classifier: Classifier,
-    images: ImageSet,
+    source: BatchSource,
     conditions: list[Condition],
-    identity: dict[str, Any],
-    warnings: list[str],
+    info: RecordInfo,
 ) -> None:
+    config = identity.config
     folder, spec = RunFolder(str(config.out)), classifier.spec
     bf16 = config.trainer.precision == "bf16-mixed"
     launch = describe_launch(cluster, "bf16-mixed" if bf16 else "32-true")
-    info = stored_info(config, spec, images, warnings)
-    source = stored_batches(config, spec, images, cluster.device, cluster.devices)
     if config.data.is_demo:
         say(DEMO_NOTICE)
     say(
@@ -164,7 +168,8 @@ def _run(
         f"{len(conditions):,} conditions, at {spec.size}×{spec.size} with mean {spec.mean} and "
         f"deviation {spec.std}."
     )
-    with signals.deferred(), tracked(folder, config, identity, launch) as tracker:
+    training = ranks.on_first(lambda: _training_of(classifier))
+    with signals.deferred(), tracked(folder, identity, launch, training=training) as tracker:
         measured = measure(
             classifier,
             source,
@@ -182,11 +187,11 @@ def _finish(folder: RunFolder, tracker: Tracker, measured: Measurement) -> None:
     records, picture = measured
     records.write(folder.records)
     folder.remove_parts()
-    results = summarise(records)
-    write_results(folder, records, results)
-    logged = Logged(0, 0, named_metrics(records, results))
+    result = Result(records)
+    result.write_tables(folder)
+    logged = Logged(0, 0, result.metrics())
     folder.metrics.truncate(0)
     folder.metrics.append(logged)
     if picture is not None:
         pictures.save(picture, folder.examples)
-    tracker.log_evaluation(logged, records, results, picture)
+    tracker.log_evaluation(logged, records, result.results, picture)

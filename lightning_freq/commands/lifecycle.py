@@ -15,18 +15,17 @@ from typing import Any
 import pandas as pd
 import torch
 
-from lightning_freq.commands.identity import Origin
+from lightning_freq.commands.identity import RunIdentity
+from lightning_freq.commands.stored_settings import resume_command, to_manifest
 from lightning_freq.config import Config
 from lightning_freq.distributed import ranks
 from lightning_freq.distributed.launch import Cluster
 from lightning_freq.errors import InputError, Interrupted
 from lightning_freq.report.report import run_page
-from lightning_freq.report.tables import write_results
-from lightning_freq.report.terminal import print_findings, print_results, print_table
-from lightning_freq.results.result import load_run
-from lightning_freq.results.shortcuts import shortcut_table
-from lightning_freq.store.files import write_text
-from lightning_freq.store.ownership import is_foreign, refuse_foreign
+from lightning_freq.report.result import load_run
+from lightning_freq.report.terminal import print_findings
+from lightning_freq.store.files import is_foreign, write_text
+from lightning_freq.store.identity import digest, read_images
 from lightning_freq.store.run_folder import RunFolder
 from lightning_freq.tracking.tracker import Tracker
 
@@ -45,11 +44,14 @@ def folder_name(*parts: object) -> str:
 
 
 @contextmanager
-def claimed(folder: RunFolder, origin: Origin) -> Iterator[None]:
-    """Lock the folder and check that it is this run's. Only the first process ever touches it."""
-    first, *others = ranks.gather(origin.identity)
+def claimed(folder: RunFolder, identity: RunIdentity) -> Iterator[pd.DataFrame]:
+    """Lock the folder and check that it is this run's. Gives the list of its images.
 
-    def claim() -> None:
+    Only the first process ever touches the folder.
+    """
+    first, *others = ranks.gather(identity.fixed)
+
+    def claim() -> pd.DataFrame | None:
         for rank, other in enumerate(others, 1):
             if key := next((key for key in first if first[key] != other.get(key)), None):
                 raise InputError(
@@ -57,23 +59,45 @@ def claimed(folder: RunFolder, origin: Origin) -> Iterator[None]:
                     "Give every node the same settings and data."
                 )
         stack.enter_context(folder.locked())
-        origin.check(folder)
+        folder.make_room()
+        return identity.check(folder)
 
     with ExitStack() as stack:
-        ranks.on_first(claim)
-        yield
+        listed = identity.list_images(folder, ranks.on_first(claim))
+        try:
+            yield listed
+        except Interrupted:
+            raise Interrupted(resume_command(folder, identity.config)) from None
 
 
 @contextmanager
 def tracked(
-    folder: RunFolder, config: Config, identity: Mapping[str, Any], launch: Mapping[str, Any]
+    folder: RunFolder, identity: RunIdentity, launch: Mapping[str, Any], **entries: Any
 ) -> Iterator[Tracker]:
-    """Record the launch, and open its W&B run. On other processes the tracker does nothing."""
+    """Record the launch, and open its W&B run. On other processes the tracker does nothing.
+
+    `entries` go into run.json.
+    """
+    config = identity.config
     config = replace(config, wandb=ranks.on_first(lambda: config.wandb.placed(folder.config)))
     tracker = Tracker(config.wandb, folder.path)
-    run_id = ranks.on_first(lambda: folder.begin(identity, config.to_yaml(), launch))
+
+    def begin() -> str:
+        listed = read_images(folder.images)
+        roles = () if listed is None else listed.groupby("role")["checksum"]
+        content = {role: digest(sums.tolist()) for role, sums in roles}
+        manifest = {
+            "identity": identity.fixed,
+            "content": content,
+            **entries,
+            **to_manifest(config),
+        }
+        adjustable = {"measuring": identity.measuring, "callbacks": identity.callbacks}
+        return folder.begin(manifest, config.to_yaml(), {**launch, **adjustable})
+
+    run_id = ranks.on_first(begin)
     if ranks.rank() == 0:
-        tracker.start(run_id, identity["command"], asdict(config), tags=[str(config.band)])
+        tracker.start(run_id, identity.fixed["command"], asdict(config), tags=[str(config.band)])
     try:
         yield tracker
     except BaseException as error:
@@ -82,30 +106,25 @@ def tracked(
     tracker.finish()
 
 
-def conclude(folder: RunFolder, config: Config) -> pd.DataFrame:
+def conclude(folder: RunFolder, config: Config | None = None) -> pd.DataFrame:
     """Print the closing tables and the report's path, and return the results."""
 
     def read() -> pd.DataFrame:
         result = load_run(folder.path)
         results = result.results
-        if not folder.config.exists():
+        if config is not None and not folder.config.exists():
             write_text(folder.config, config.to_yaml())
         if not folder.results.exists():
-            write_results(folder, result.records.last_epoch(), results)
+            result.write_tables(folder)
         if not (folder.finished and folder.report.exists()):
             # Without a report, the next launch comes here again.
-            refuse_foreign(folder.report)
-            folder.report.unlink(missing_ok=True)
-            folder.mark_finished()
+            if not is_foreign(folder.report):
+                folder.report.unlink(missing_ok=True)
+            folder.update_manifest(finished=True)
             run_page(folder.path).write(folder.report)
-        print_results(results)
-        if len(result.shortcuts):
-            print_table(shortcut_table(result.shortcuts))
+        result.print_tables()
         print_findings(result.findings())
-        if is_foreign(folder.report):
-            print(f"{folder.report} is a file of your own. Move it to get the run's report.")
-        else:
-            print(f"Report: {folder.report}")
+        print(f"Report: {folder.report}")
         return results
 
     return ranks.on_first(read)

@@ -2,17 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
 
+import numpy as np
 import pandas as pd
+import pyarrow.compute as pc
 import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from timm.layers import convert_sync_batchnorm
 
-from lightning_freq.commands.eval_data import training_doubts
-from lightning_freq.commands.format_1 import changes_as_begun
-from lightning_freq.commands.identity import Origin, check_starting_weights, training_origin
+from lightning_freq.commands.eval_data import Seen, Training, describe_pixels
+from lightning_freq.commands.identity import RunIdentity, run_identity
 from lightning_freq.commands.lifecycle import (
     DEMO_NOTICE,
     claimed,
@@ -22,19 +25,27 @@ from lightning_freq.commands.lifecycle import (
     say,
     tracked,
 )
-from lightning_freq.commands.trainer import UserParts, make_trainer
-from lightning_freq.config import Config, with_values
+from lightning_freq.commands.trainer import RecordSeen, UserParts, make_trainer
+from lightning_freq.config import Config
+from lightning_freq.data.checks import highest_radius
 from lightning_freq.data.classes import readable
 from lightning_freq.data.datamodule import DEFAULT_BATCH_SIZE, DEFAULT_SIZE, BandDataModule
+from lightning_freq.data.sampler import visited
 from lightning_freq.data.sources.opening import data_name, native_size
 from lightning_freq.distributed import ranks, signals
 from lightning_freq.distributed.config import accumulation, training_precision
 from lightning_freq.distributed.launch import Cluster, launched
 from lightning_freq.errors import InputError, Interrupted
 from lightning_freq.evaluation.conditions import training_conditions
-from lightning_freq.models.load import classifier_to_train, from_checkpoint
+from lightning_freq.models.load import (
+    classifier_to_train,
+    fingerprint,
+    from_checkpoint,
+    weights_file,
+)
 from lightning_freq.models.providers.registry import loader_for
 from lightning_freq.store.checkpoints import Checkpoint
+from lightning_freq.store.identity import HELD_OUT, MEASURED, TRAINED_ON, differences
 from lightning_freq.store.records import RecordInfo, StoredRecords
 from lightning_freq.store.run_folder import RunFolder
 from lightning_freq.training.callback import BandEvaluation
@@ -62,53 +73,75 @@ def train(
         folder = RunFolder(str(config.out))
         parts.keep_out_of(folder.checkpoints.last.parent)
         data = ranks.on_every(lambda: _checked_data(config, cluster))
-        origin = ranks.on_every(lambda: training_origin(config, data, parts.callbacks))
-        with claimed(folder, origin):
-            checkpoint = ranks.on_first(lambda: _to_resume(folder, origin, config))
+        identity = ranks.on_every(lambda: _identity(config, data, parts))
+        with claimed(folder, identity) as listed:
+            checkpoint = ranks.on_first(lambda: _to_resume(folder, identity))
             if checkpoint is None or not checkpoint["finished"]:
-                _fit(config, cluster, data, origin, checkpoint, parts)
+                _fit(identity, cluster, data, listed, checkpoint, parts)
             return conclude(folder, config)
 
 
 def _with_defaults(config: Config) -> Config:
-    # Only the first process may have the folder, so the others take its word on what is there.
-    begun = ranks.on_first(lambda: changes_as_begun(config, _folder_of))
-    config = with_values(config, begun)
-    if kept := ", ".join(f"{key}={value}" for key, value in begun.items() if key != "out"):
-        say(f"{config.out} was begun by an earlier release, and keeps its {kept}.")
     data = replace(
         config.data,
         size=ranks.on_every(lambda: config.data.size or native_size(config.data) or DEFAULT_SIZE),
         batch_size=config.data.batch_size or DEFAULT_BATCH_SIZE,
     )
-    model = replace(config.model, name=_model_name(config))
-    out = config.out or str(_folder_of(config).path)
-    return replace(config, band=config.band or "full", out=out, data=data, model=model)
-
-
-def _model_name(config: Config) -> str | None:
     model = config.model
-    is_default = model.name == "mobilenetv1" or not (model.name or model.checkpoint)
-    return DEFAULT_MODEL if is_default else model.name
+    if not (model.name or model.checkpoint):
+        model = replace(model, name=DEFAULT_MODEL)
+    config = replace(config, band=config.band or "full", data=data, model=model)
+    return replace(config, out=config.out or _default_out(config))
 
 
-def _folder_of(config: Config) -> RunFolder:
-    name = _model_name(config)
+def _default_out(config: Config) -> str:
+    name = config.model.name
     model = loader_for(name).short_name() if name else "finetuned"
-    parts = [data_name(config.data), model, config.band or "full"]
-    parts += [f"seed{config.seed}"] * bool(config.seed)
-    parts += [f"split{config.data.seed}"] * bool(config.data.seed)
-    return RunFolder(config.out or f"runs/{folder_name(*parts)}")
+    parts = [data_name(config.data), model, config.band]
+    if config.seed:
+        parts.append(f"seed{config.seed}")
+    if config.data.seed:
+        parts.append(f"split{config.data.seed}")
+    return f"runs/{folder_name(*parts)}"
 
 
-def _to_resume(folder: RunFolder, origin: Origin, config: Config) -> Checkpoint | None:
-    """The newest checkpoint, or just its word `finished` if there is nothing left to do."""
-    manifest, epochs = folder.read_manifest(), config.train.epochs
-    check_starting_weights(config, origin, folder)
+def _identity(config: Config, data: BandDataModule, parts: UserParts) -> RunIdentity:
+    train, val = data.splits
+    found = {
+        **fingerprint(config.model),
+        "model.checkpoint": "given" if config.model.checkpoint else None,
+        "the averaging callback": parts.averaging,
+        "classes": list(data.classes),
+    }
+    images = {TRAINED_ON: train, MEASURED if val.is_validation else HELD_OUT: val}
+    return run_identity("train", config, images, found, parts.acting, partial(_trained_on, data))
+
+
+def _trained_on(data: BandDataModule, folder: RunFolder, changed: list[str]) -> list[str]:
+    checkpoint, images = folder.checkpoints.load_newest(), data.splits[0]
+    if checkpoint is None:
+        return []
+    seen = visited(len(images), data.batch_size, data.seed, checkpoint["global_step"])
+    rows = pc.index_in(changed, images.ids).to_pylist()
+    used = [name for name, row in zip(changed, rows, strict=True) if seen[row]]
+    # Only the number of skipped images is stored. Allow that many changed images, as repairs.
+    return used if len(used) > checkpoint["skipped"] else []
+
+
+def _to_resume(folder: RunFolder, identity: RunIdentity) -> Checkpoint | None:
+    """The checkpoint to resume from, None for a new run, or `{"finished": True}`."""
+    manifest, epochs = folder.read_manifest(), identity.config.train.epochs
+    _check_starting_weights(identity.config.model.checkpoint, folder)
     if not manifest.get("finished"):
-        folder.checkpoints.check_own(manifest.get("id"))
+        folder.checkpoints.keep_own(folder.id)
         checkpoint = folder.checkpoints.load_newest()
-        if checkpoint is None or not checkpoint["finished"]:
+        if checkpoint is None:
+            return None
+        if not checkpoint["finished"]:
+            launch = manifest["launches"][-1]
+            for change in differences(launch, {"callbacks": identity.callbacks}, {}):
+                if launch["callbacks"] is not None:
+                    say(f"The run goes on with other callbacks, and records both: {change}.")
             return checkpoint
     if not folder.records.exists():
         if not folder.checkpoints.exist():
@@ -117,13 +150,21 @@ def _to_resume(folder: RunFolder, origin: Origin, config: Config) -> Checkpoint 
             f"{folder.path} is finished, and its records are gone. To measure its weights again, "
             "give them to `eval` as model.checkpoint. To train again, give another out=FOLDER."
         )
-    origin.check_measuring(folder)
+    identity.check_finished(folder)
     done = StoredRecords(folder.records).epochs[-1] + 1
     how = "all" if done == epochs else f"a callback stopped it, and {done} of"
     say(f"{folder.path} is finished: {how} {epochs} epochs are done.")
     if not folder.checkpoints.last.exists():
         say(f"{folder.checkpoints.last} is gone. To train again, give another out=FOLDER.")
     return {"finished": True}
+
+
+def _check_starting_weights(file: str | None, folder: RunFolder) -> None:
+    """Refuse a missing `model.checkpoint`, unless it is the path that this run started from."""
+    if file and folder.has_progress and not weights_file(Path(file)).is_file():
+        stored = (folder.read_manifest()["settings"], folder.settings())
+        if all(file != settings.get("model.checkpoint") for settings in stored):
+            raise InputError(f"model.checkpoint={file}: no such run or file of weights.")
 
 
 def _checked_data(config: Config, cluster: Cluster) -> BandDataModule:
@@ -142,7 +183,10 @@ def _checked_data(config: Config, cluster: Cluster) -> BandDataModule:
         random_bands=recipe.random_bands,
     )
     data.seed = config.seed
-    training_conditions(data.band, (data.size, data.size), config.eval, config.attack, config.seed)
+    radius = highest_radius(data.splits[1], data.val_crop)
+    training_conditions(
+        data.band, (data.size, data.size), config.eval, config.attack, config.seed, radius
+    )
     objective = one_objective(recipe.objective, recipe.adversarial)
     check_bands(recipe.augment, objective, data.band, data.size)
     accumulation(data.batch_size, cluster.world_size, config.trainer.accumulate_grad_batches)
@@ -151,27 +195,22 @@ def _checked_data(config: Config, cluster: Cluster) -> BandDataModule:
 
 
 def _fit(
-    config: Config,
+    identity: RunIdentity,
     cluster: Cluster,
     data: BandDataModule,
-    origin: Origin,
+    listed: pd.DataFrame,
     checkpoint: Checkpoint | None,
     parts: UserParts,
 ) -> None:
+    config = identity.config
     folder = RunFolder(str(config.out))
     module = ranks.on_every(lambda: _make_module(config, cluster, data, checkpoint))
     name, precision = module.classifier.spec.name, config.trainer.precision
     evaluation = BandEvaluation(attack=config.attack, seed=config.seed, **asdict(config.eval))
     evaluation.folder = folder
-    evaluation.info = RecordInfo(
-        model=name,
-        data=data_name(config.data),
-        classes=readable(data.classes),
-        synthetic=config.data.is_demo,
-        warnings=training_doubts(config, data),
-    )
+    seen = ranks.on_every(lambda: _seen(config, module, listed, checkpoint))
+    evaluation.info = ranks.on_every(lambda: _leave_out_seen(config, data, listed, seen, name))
     launch = describe_launch(cluster, training_precision(precision, cluster.accelerator))
-    launch["measuring"] = origin.measuring
     if config.data.is_demo:
         say(DEMO_NOTICE)
     say(
@@ -182,12 +221,13 @@ def _fit(
     if checkpoint:
         step, epoch = checkpoint["global_step"], checkpoint["epoch"] + 1
         say(f"Resuming {folder.path} in epoch {epoch}, after step {step:,}.")
-    with signals.deferred(), tracked(folder, config, origin.identity, launch) as tracker:
+    with signals.deferred(), tracked(folder, identity, launch) as tracker:
         logger = RunLogger(folder.metrics, tracker, evaluation, data.steps_per_epoch)
         ranks.on_first(lambda: logger.rewind(checkpoint["metric_rows"] if checkpoint else 0))
         io = RunCheckpointIO(folder, checkpoint)
         own = [
             Resuming(io, logger, data, asdict(config)),
+            RecordSeen(seen.for_checkpoint()),
             evaluation,
             RunProgress(data, evaluation),
         ]
@@ -199,6 +239,37 @@ def _fit(
         except SIGTERMException:
             # Lightning's own handler is in place for a moment before the first step.
             raise Interrupted from None
+
+
+def _seen(
+    config: Config, module: BandModule, listed: pd.DataFrame, checkpoint: Checkpoint | None
+) -> Seen:
+    """The run's images, and those that had gone into the weights which it started from."""
+    earlier = None
+    if checkpoint:
+        earlier = Seen.of_checkpoint(checkpoint)
+    elif config.model.checkpoint:
+        earlier = Training.of(module.classifier, weights_file(Path(config.model.checkpoint))).seen()
+    return Seen.of_list(listed, imagenet=config.model.pretrained).after(earlier or Seen())
+
+
+def _leave_out_seen(
+    config: Config, data: BandDataModule, listed: pd.DataFrame, seen: Seen, model: str
+) -> RecordInfo:
+    """Keep training images out of the validation, and describe what is measured."""
+    val = data.splits[1]
+    info = RecordInfo(
+        model=model,
+        data=data_name(config.data),
+        classes=readable(data.classes),
+        synthetic=config.data.is_demo,
+        warnings=data.warnings,
+        pixels=describe_pixels(config.data, val, data.val_crop),
+    )
+    sums = listed.loc[listed["role"] != TRAINED_ON, "checksum"].to_numpy("int64", na_value=0)
+    is_left_out, info = seen.count_in(val, sums, config.eval.training_images, info)
+    data.val_left_out = val.ids.take(np.flatnonzero(is_left_out)).to_pylist()
+    return info
 
 
 def _make_module(

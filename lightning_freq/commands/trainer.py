@@ -5,7 +5,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint, ProgressBar
+from lightning.pytorch.callbacks import (
+    Checkpoint,
+    DeviceStatsMonitor,
+    LearningRateMonitor,
+    ModelCheckpoint,
+    ModelSummary,
+    ProgressBar,
+    StochasticWeightAveraging,
+    WeightAveraging,
+)
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins.io import CheckpointIO
 from lightning.pytorch.strategies import DDPStrategy
@@ -15,6 +24,8 @@ from lightning_freq.distributed.config import accumulation, training_precision
 from lightning_freq.distributed.launch import Cluster
 from lightning_freq.errors import InputError
 
+_ONLY_WATCHING = (Checkpoint, DeviceStatsMonitor, LearningRateMonitor, ModelSummary, ProgressBar)
+
 
 class UserParts(NamedTuple):
     callbacks: list[Callback]
@@ -23,6 +34,17 @@ class UserParts(NamedTuple):
     @classmethod
     def of(cls, callbacks: Any, loggers: Any) -> "UserParts":
         return cls(_listed("callbacks", callbacks, Callback), _listed("logger", loggers, Logger))
+
+    @property
+    def acting(self) -> list[Callback]:
+        """The callbacks that may change the weights."""
+        return [one for one in self.callbacks if not isinstance(one, _ONLY_WATCHING)]
+
+    @property
+    def averaging(self) -> str | None:
+        """The callbacks whose averaged weights a checkpoint holds, and a resumed run needs."""
+        kinds = WeightAveraging | StochasticWeightAveraging
+        return ", ".join(type(c).__name__ for c in self.callbacks if isinstance(c, kinds)) or None
 
     def keep_out_of(self, checkpoints: Path) -> None:
         for callback in self.callbacks:
@@ -35,6 +57,16 @@ class UserParts(NamedTuple):
 
     def has(self, kind: type) -> bool:
         return any(isinstance(callback, kind) for callback in self.callbacks)
+
+
+class RecordSeen(Callback):
+    """Puts the checksums of the run's images in each checkpoint, which may leave its folder."""
+
+    def __init__(self, seen: dict[str, Any]) -> None:
+        self._seen = seen
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: Any) -> None:
+        checkpoint["seen"] = self._seen
 
 
 def make_trainer(

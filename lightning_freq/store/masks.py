@@ -1,6 +1,5 @@
 """Array masks on disk. A run names them by content, and keeps a copy of each under `masks/`."""
 
-import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -13,8 +12,9 @@ from torch import Tensor
 from lightning_freq.errors import InputError
 from lightning_freq.parsing import Setting
 from lightning_freq.spectral.array_mask import NAME, ArrayMask, names_by_path
+from lightning_freq.spectral.band import FILE_ENDING
 from lightning_freq.spectral.names import without_files
-from lightning_freq.store.files import FORMAT_VERSION, read_json, replacing, write_text
+from lightning_freq.store.files import read_json, replacing, write_json
 
 _FOLDER, _ORIGINS = "masks", "origins.json"
 
@@ -33,8 +33,7 @@ def save_masks(folder: Path, text: str) -> None:
             with replacing(path) as file:
                 np.save(file, gains.numpy())
     if origins := {path: name for path, name in names_by_path.items() if name in arrays}:
-        content = {"format_version": FORMAT_VERSION, "files": _origins(folder) | origins}
-        write_text(folder / _FOLDER / _ORIGINS, json.dumps(content, indent=2) + "\n")
+        write_json(folder / _FOLDER / _ORIGINS, {"files": _origins(folder) | origins})
 
 
 def recall_masks(folder: Path) -> None:
@@ -70,7 +69,7 @@ def pinned(settings: Sequence[Setting]) -> list[Setting]:
         if not isinstance(value, str) or not re.search("band|perturbations", key):
             return value
         ends = ",:" if key.endswith("perturbations") else ","
-        return re.sub(rf"(?i)[^{ends}\[\s][^{ends}]*\.npy", name_of, value)
+        return re.sub(rf"(?i)[^{ends}\[\s][^{ends}]*{FILE_ENDING}", name_of, value)
 
     return [setting._replace(value=pin(setting.key, setting.value)) for setting in settings]
 

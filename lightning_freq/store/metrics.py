@@ -1,18 +1,20 @@
 """metrics.csv: one row for each logged number, in the order of logging."""
 
 import csv
+import io
 import os
+import re
 from collections.abc import Mapping
 from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
-from lightning_freq.store.files import write_text, writing
-from lightning_freq.store.ownership import refuse_foreign
+from lightning_freq.store.files import move_aside, write_text, writing
 
 EVALUATED = "val/images"
 """The metric that marks the end of an epoch's evaluation."""
 _HEADER = "epoch,step,metric,value\n"
+_ROW = re.compile(r"(?i)\d+,\d+,.+,-?([\d.]+(e[-+]?\d+)?|nan|inf)\n")
 
 
 class Logged(NamedTuple):
@@ -34,18 +36,25 @@ class Logged(NamedTuple):
 
 
 class MetricsFile:
+    """The run reads a hidden copy, so the user may edit the file itself at any time."""
+
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self._copy = path, path.with_name(f".{path.name}")
 
     def append(self, logged: Logged) -> None:
-        with writing(self.path), self.path.open("a", newline="", encoding="utf-8") as file:
-            rows = [(logged.epoch, logged.step, *item) for item in logged.values.items()]
-            csv.writer(file, lineterminator="\n").writerows(rows)
-            file.flush()
-            os.fsync(file.fileno())
+        text = io.StringIO()
+        rows = [(logged.epoch, logged.step, *item) for item in logged.values.items()]
+        csv.writer(text, lineterminator="\n").writerows(rows)
+        if _bytes_of(self.path) != _bytes_of(self._copy) or not self._copy.exists():
+            self.truncate(len(self))
+        for path in (self._copy, self.path):
+            with writing(path), path.open("ab") as file:
+                file.write(text.getvalue().encode())
+                file.flush()
+                os.fsync(file.fileno())
 
     def read(self) -> list[Logged]:
-        rows = list(csv.reader(self._whole_lines()))
+        rows = list(csv.reader(self._rows()))
         return [
             moment
             for (epoch, step), group in groupby(rows, lambda row: (int(row[0]), int(row[1])))
@@ -53,17 +62,22 @@ class MetricsFile:
         ]
 
     def __len__(self) -> int:
-        return len(self._whole_lines())
+        return len(self._rows())
 
     def truncate(self, rows: int) -> None:
         """Forget what was logged after a checkpoint, since the run will log it again."""
-        write_text(self.path, _HEADER + "".join(self._whole_lines()[:rows]), checked=True)
+        text = _HEADER + "".join(self._rows()[:rows])
+        # The file is written second and cut first, so even after a kill it is a start of the copy.
+        if not (_bytes_of(self._copy) or text.encode()).startswith(_bytes_of(self.path)):
+            move_aside(self.path)
+        for path in (self.path, self._copy):
+            write_text(path, text, checked=True)
 
-    def refuse_foreign(self) -> None:
-        if self.path.exists() and not self.path.read_bytes().startswith(_HEADER.encode()):
-            refuse_foreign(self.path)
+    def _rows(self) -> list[str]:
+        """Without one that a kill or a concurrent write has cut short."""
+        text = (_bytes_of(self._copy) or _bytes_of(self.path)).decode(errors="replace")
+        return [line for line in io.StringIO(text, newline=None) if _ROW.fullmatch(line)]
 
-    def _whole_lines(self) -> list[str]:
-        """The rows, without one that a kill or a concurrent write has cut short."""
-        text = self.path.read_text(encoding="utf-8") if self.path.exists() else ""
-        return [line for line in text.splitlines(keepends=True)[1:] if line.endswith("\n")]
+
+def _bytes_of(path: Path) -> bytes:
+    return path.read_bytes() if path.exists() else b""

@@ -1,20 +1,24 @@
 """Records: one row for each image under each condition, in a Parquet file."""
 
 import json
+import os
+import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from lightning_freq.errors import InputError
-from lightning_freq.store.files import FORMAT_VERSION, check_version, replacing
+from lightning_freq.store.files import FORMAT_VERSION, DamagedFile, check_version, replacing
 from lightning_freq.store.masks import recall_masks, save_masks
+from lightning_freq.store.migrations import RECORD_COLUMNS_NEEDED, upgrade_info, upgrade_records
 
 CONDITION = ["band", "attack", "attack_band", "placement", "eps", "steps", "norm", "variant"]
 """The columns that together name a condition. `variant` holds whatever else tells two apart."""
@@ -50,6 +54,7 @@ SCHEMA = pa.schema(
 `family` is the kind of condition: clean, attack, control, or that of another perturbation.
 """
 _INFO_KEY = b"lightning_freq"
+_MAX_BYTES_HELD = 256_000
 
 
 @dataclass(frozen=True)
@@ -115,6 +120,8 @@ class Records:
     def frame(self) -> pd.DataFrame:
         frame = self.table.to_pandas()
         frame["correct"] = frame["rank"] == 1
+        if (is_unmeasured := frame["rank"].isna()).any():
+            frame["correct"] = frame["correct"].astype("boolean").mask(is_unmeasured)
         return frame
 
     def last_epoch(self) -> "Records":
@@ -129,14 +136,19 @@ class Records:
     def append_to(self, path: Path, epoch: int) -> None:
         """Add one epoch to a file, in the place of that epoch and any later one."""
         save_masks(path.parent, self._band_names())
-        stored = [pq.read_schema(path)] if path.exists() else []
+        stored = []
+        # Any other file of this name is moved aside.
+        with suppress(DamagedFile, FileNotFoundError):
+            stored.append(StoredRecords(path).schema)
         schema = pa.unify_schemas([SCHEMA, self.table.schema, *stored])
         schema = schema.with_metadata(self._metadata())
         with replacing(path) as file, pq.ParquetWriter(file, schema) as writer:
             for batch in pq.ParquetFile(path).iter_batches() if stored else ():
                 earlier = pa.table(batch).filter(pc.field("epoch") < epoch)
                 if len(earlier):
-                    writer.write_table(concatenated([schema.empty_table(), _upgraded(earlier)]))
+                    writer.write_table(
+                        concatenated([schema.empty_table(), upgrade_records(earlier)])
+                    )
             writer.write_table(concatenated([schema.empty_table(), self.table]))
 
     @classmethod
@@ -163,59 +175,78 @@ class Records:
 
 
 class StoredRecords:
-    """A file of records, read in pieces, so that many runs can be open at once.
+    """A file of records, read in pieces and never left open, so that many runs can be loaded.
 
-    The file stays open. A run that goes on replaces it with another, and so changes nothing here.
+    It keeps giving the epochs that it had at first, while a run that goes on adds others.
     """
 
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self._path = path.absolute()
         recall_masks(path.parent)
-        with self._reading():
-            self._file = pq.ParquetFile(path, pre_buffer=False)
-            info = json.loads((self._file.schema_arrow.metadata or {})[_INFO_KEY])
+        self._held = path.read_bytes() if path.stat().st_size <= _MAX_BYTES_HELD else None
+        self._stamp: object = None
+        self._checksums: dict[int, int] = {}
+        self._epochs_in_group: list[set[int]] = []
+        with self._opened() as file:
+            info = json.loads((file.schema_arrow.metadata or {})[_INFO_KEY])
+            self.schema = concatenated([upgrade_records(file.schema_arrow.empty_table())]).schema
         check_version(info["format_version"], path)
+        info = upgrade_info(info, path)
         known = {entry.name: info[entry.name] for entry in fields(RecordInfo) if entry.name in info}
         self.info = replace(RecordInfo(**known), size=tuple(info["size"]))
-        self._empty = concatenated([_upgraded(self._file.schema_arrow.empty_table())])
-        self.columns: list[str] = self._empty.column_names
-        self._epochs_in_group = [
-            set(pc.unique(self._read_group(group, ["epoch"])["epoch"]).to_pylist())
-            for group in range(self._file.num_row_groups)
-        ]
-        self.epochs: list[int] = sorted(set().union(*self._epochs_in_group))
+        self.columns: list[str] = self.schema.names
+        self.epochs: list[int] = sorted(self._checksums)
 
     def select(self, columns: Sequence[str], **wanted: Any) -> pa.Table:
         """Some columns of the rows that have the wanted values. A list means any of its values."""
+        epochs = set(_as_list(wanted.get("epoch", self.epochs))) & set(self.epochs)
+        wanted["epoch"] = sorted(epochs)
         needed = _needed(columns, wanted)
-        epochs = set(_as_list(wanted.get("epoch", self.epochs)))
-        parts = [
-            _matching(self._read_group(group, needed), wanted).select(columns)
-            for group, held in enumerate(self._epochs_in_group)
-            if held & epochs
-        ]
-        return pa.concat_tables(parts) if parts else self._empty.select(columns)
+        with self._opened() as file:
+            parts = [
+                _matching(_read_group(file, group, needed), wanted).select(columns)
+                for group, held in enumerate(self._epochs_in_group)
+                if held & epochs
+            ]
+        return pa.concat_tables(parts) if parts else self.schema.empty_table().select(columns)
 
     def read_all(self) -> Records:
-        with self._reading():
-            return Records(concatenated([_upgraded(self._file.read())]), self.info)
-
-    def _read_group(self, group: int, columns: Sequence[str]) -> pa.Table:
-        stored = set(self._file.schema_arrow.names)
-        with self._reading():
-            if stored.issuperset(columns):
-                return self._file.read_row_group(group, columns)
-            released = stored & {*columns, "attack", "steps"}
-            return _upgraded(self._file.read_row_group(group, sorted(released)))
+        with self._opened() as file:
+            table = concatenated([upgrade_records(file.read())]).select(self.columns)
+        return Records(_matching(table, {"epoch": self.epochs}), self.info)
 
     @contextmanager
-    def _reading(self) -> Iterator[None]:
-        try:
-            yield
-        except (pa.ArrowException, OSError, KeyError) as error:
-            raise InputError(
-                f"{self._path} is missing, damaged, or not a file of records."
-            ) from error
+    def _opened(self) -> Iterator[pq.ParquetFile]:
+        is_held = self._held is not None
+        with pa.BufferReader(self._held) if is_held else self._path.open("rb") as source:
+            status = None if is_held else os.fstat(source.fileno())
+            stamp = (status.st_ino, status.st_size, status.st_mtime_ns) if status else "held"
+            try:
+                file = pq.ParquetFile(source, pre_buffer=False)
+                if stamp != self._stamp:
+                    self._index(file)
+                    self._stamp = stamp
+                yield file
+            except (pa.ArrowException, KeyError, OSError) as error:
+                # Arrow reports bad bytes as an OSError too, but without the system's number.
+                if isinstance(error, MemoryError) or getattr(error, "errno", None):
+                    raise
+                raise DamagedFile(f"{self._path} is damaged, or not a file of records.") from error
+
+    def _index(self, file: pq.ParquetFile) -> None:
+        """Note where each epoch lies, and refuse a file in which a known epoch has changed."""
+        checksums: dict[int, int] = {}
+        groups = []
+        for group in range(file.num_row_groups):
+            table = file.read_row_group(group, ["epoch", "label", "prediction"])
+            groups.append(set(pc.unique(table["epoch"]).to_pylist()))
+            for epoch in groups[-1]:
+                rows = _matching(table, {"epoch": epoch}).columns
+                answers = np.stack([column.fill_null(-1).to_numpy() for column in rows], axis=1)
+                checksums[epoch] = zlib.crc32(answers.tobytes(), checksums.get(epoch, 0))
+        if not self._checksums.items() <= checksums.items():
+            raise InputError(f"{self._path} now holds other records. Load the run again.")
+        self._checksums, self._epochs_in_group = self._checksums or checksums, groups
 
 
 AnyRecords = Records | StoredRecords
@@ -243,16 +274,9 @@ def concatenated(tables: Iterable[pa.Table]) -> pa.Table:
     return pa.concat_tables(parts, promote_options="default").combine_chunks()
 
 
-def _upgraded(table: pa.Table) -> pa.Table:
-    """Format 1 had L∞ attacks, their two controls and sinusoids, told apart by name alone."""
-    if "family" in table.column_names:
-        return table
-    names = table["attack"]
-    family = pc.if_else(pc.match_substring_regex(names, "^noise_like_|_8bit$"), "control", "attack")
-    family = pc.if_else(pc.equal(names, "sinusoid"), "sinusoid", family)
-    family = pc.if_else(pc.equal(names, "none"), "clean", family)
-    return (
-        table.append_column("norm", pc.if_else(pc.greater(table["steps"], 0), "linf", ""))
-        .append_column("variant", pa.repeat("", len(table)))
-        .append_column("family", family)
-    )
+def _read_group(file: pq.ParquetFile, group: int, columns: Sequence[str]) -> pa.Table:
+    stored = set(file.schema_arrow.names)
+    if stored.issuperset(columns):
+        return file.read_row_group(group, columns)
+    at_hand = sorted(stored & {*columns, *RECORD_COLUMNS_NEEDED})
+    return upgrade_records(file.read_row_group(group, at_hand))

@@ -2,8 +2,8 @@
 
 import errno
 import fcntl
-import json
 import logging
+import os
 import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -12,14 +12,27 @@ from typing import Any
 
 import pyarrow.compute as pc
 
-from lightning_freq.errors import InputError, quoted
+from lightning_freq.errors import InputError
 from lightning_freq.store.checkpoints import Checkpoints
-from lightning_freq.store.files import FORMAT_VERSION, PARTIAL, read_json, write_text, writing
+from lightning_freq.store.files import (
+    LEDGER,
+    PARTIAL,
+    DamagedFile,
+    is_foreign,
+    move_aside,
+    read_json,
+    write_json,
+    write_text,
+    writing,
+)
+from lightning_freq.store.identity import Replicate, replicate_of
 from lightning_freq.store.masks import save_masks
 from lightning_freq.store.metrics import MetricsFile
-from lightning_freq.store.ownership import LEDGER, is_foreign, listed_in, refuse_foreign
+from lightning_freq.store.migrations import upgrade_manifest
+from lightning_freq.store.paths import with_absolute_paths
 from lightning_freq.store.records import Records, StoredRecords
 
+STUDY_MANIFEST = "study.json"
 _PART = "[0-9]" * 6 + ".parquet"
 
 log = logging.getLogger(__name__)
@@ -39,9 +52,49 @@ class RunFolder:
         self.metrics = MetricsFile(self.path / "metrics.csv")
         self.checkpoints = Checkpoints(self.path / "checkpoints")
 
+    @classmethod
+    def containing(cls, path: Path) -> "RunFolder | None":
+        """The run whose folder or checkpoint this is."""
+        folder = cls(path.parent.parent if path.is_file() else path)
+        return folder if folder.manifest.is_file() else None
+
     def read_manifest(self) -> dict[str, Any]:
         """What run.json holds, or nothing for a folder without a run."""
-        return read_json(self.manifest)
+        return upgrade_manifest(read_json(self.manifest), self.path)
+
+    def update_manifest(self, **entries: Any) -> None:
+        write_json(self.manifest, self.read_manifest() | entries)
+
+    def settings(self) -> dict[str, Any]:
+        """The settings of the last launch by their dotted keys, with paths that hold anywhere."""
+        manifest = self.read_manifest()
+        settings = manifest.get("settings", {})
+        return with_absolute_paths(settings, self.path, manifest.get("working_folder"))
+
+    @property
+    def id(self) -> str | None:
+        return read_json(self.manifest).get("id")
+
+    @property
+    def command(self) -> str:
+        """`train`, `eval` or `analyze`, and empty for a folder without a run."""
+        return str(read_json(self.manifest).get("identity", {}).get("command", ""))
+
+    @property
+    def replicate(self) -> Replicate | None:
+        return replicate_of(self.read_manifest())
+
+    @property
+    def is_study(self) -> bool:
+        return (self.path / STUDY_MANIFEST).exists()
+
+    @property
+    def finished(self) -> bool:
+        return bool(read_json(self.manifest).get("finished")) and self.records.exists()
+
+    @property
+    def has_progress(self) -> bool:
+        return self.checkpoints.exist() or self.records.exists() or bool(self._interim())
 
     def read_records(self) -> Records | None:
         """The records so far, also of an evaluation that has saved only some parts."""
@@ -65,31 +118,16 @@ class RunFolder:
         with suppress(OSError):
             self.parts.rmdir()
 
-    @property
-    def finished(self) -> bool:
-        return bool(self.read_manifest().get("finished")) and self.records.exists()
-
-    @property
-    def has_progress(self) -> bool:
-        return self.checkpoints.exist() or self.records.exists() or bool(self._interim())
-
-    @property
-    def began_in_format_1(self) -> bool:
-        manifest = self.read_manifest()
-        return (
-            self.has_progress and manifest.get("first_format", manifest.get("format_version")) == 1
-        )
-
-    def mark_finished(self) -> None:
-        self._write_manifest(self.read_manifest() | {"finished": True})
-
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Hold the folder against a second launch.
+        """Hold the folder against a second launch. A finished run that is read-only needs no lock.
 
         The kernel drops a POSIX lock when its process dies, and unlike `flock` it does not pass
         to loader workers, which outlive a killed parent by seconds.
         """
+        if not os.access(self.path, os.W_OK, effective_ids=True) and self.finished:
+            yield
+            return
         with writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
             file = (self.path / ".lock").open("a")
@@ -107,62 +145,68 @@ class RunFolder:
                 partial.unlink(missing_ok=True)
             yield
 
-    def check_free(self) -> None:
-        """Refuse a folder in which a run would replace anything that is not its own."""
-        if not self.manifest.exists():
-            others = (self.config, self.metrics.path, self.path / "study.json")
-            if self.has_progress or any(path.exists() for path in others):
-                raise InputError(
-                    f"{self.path} holds files that a run would overwrite, and no run.json: "
-                    f"{quoted(sorted(file.name for file in self.path.glob('[!.]*')))}. "
-                    "Give another out=FOLDER."
-                )
-        self.metrics.refuse_foreign()
-        if not self.finished:
-            refuse_foreign(self.report, self.images, *self._measurements())
+    def make_room(self) -> None:
+        """Where no run has begun, move aside whatever a new one would read as its own."""
+        if self.is_study:
+            raise InputError(f"{self.path} holds a study. Give another out=FOLDER.")
+        try:
+            if self.id:
+                return
+        except DamagedFile:
+            if self.has_progress:
+                raise
+        if self._interim() or (self.records.exists() and not is_foreign(self.records)):
+            raise InputError(
+                f"{self.path} holds records and no run.json, so what made them is unknown. "
+                "Give another out=FOLDER."
+            )
+        taken = (self.manifest, self.records, self.examples, self.metrics.path)
+        for path in filter(os.path.lexists, (*taken, *self.checkpoints.files)):
+            move_aside(path)
 
     def check_free_for_callback(self) -> None:
-        """A callback may replace what a callback wrote, and nothing of a run or of the user."""
+        """A callback may replace what a callback wrote, and nothing of a run."""
         if self.manifest.exists():
             raise InputError(
                 f"{self.path} holds a run, whose records the callback would replace. "
                 "Give it another folder as out=."
             )
-        refuse_foreign(*self._measurements())
 
-    def begin(self, identity: Mapping[str, Any], config: str, launch: Mapping[str, Any]) -> str:
+    def begin(self, entries: Mapping[str, Any], config: str, launch: Mapping[str, Any]) -> str:
         """Record one launch of the run. Returns the run's id, which all its launches share."""
         earlier = self.read_manifest()
         run_id: str = earlier.get("id", secrets.token_hex(6))
-        self._write_manifest(
-            {
-                "format_version": FORMAT_VERSION,
-                "first_format": 1 if self.began_in_format_1 else FORMAT_VERSION,
-                "id": run_id,
-                "finished": False,
-                "identity": earlier.get("identity", {}) | identity
-                if self.has_progress
-                else identity,
-                "launches": [*earlier.get("launches", []), launch],
-            }
-        )
+        manifest = {"id": run_id, "finished": False, **entries, "launches": [launch]}
+        if self.has_progress:
+            # The digest of starting weights stays when their file has gone.
+            manifest["identity"] = earlier["identity"] | entries["identity"]
+            manifest["launches"] = [*earlier["launches"], launch]
+        write_json(self.manifest, manifest)
         save_masks(self.path, config)
-        # A user may have edited it, to launch with it.
-        if not is_foreign(self.config):
-            write_text(self.config, config)
+        write_text(self.config, config)
         return run_id
 
-    def _measurements(self) -> list[Path]:
-        tables = [self.path / name for name in ("classes.csv", "budgets.csv")]
-        return [self.records, self.results, self.examples, *tables]
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        """Inside, write the files of a result from Python. They become a finished run."""
+        if self.path.is_file():
+            raise InputError(f"{self.path} is a file. Give a new folder to save the result in.")
+        with self.locked():
+            self.make_room()
+            if self.manifest.exists():
+                raise InputError(
+                    f"{self.path} already holds a run, and saving replaces nothing. "
+                    "Give a new folder."
+                )
+            yield
+            identity = {"command": "analyze"}
+            self.update_manifest(
+                id=secrets.token_hex(6), finished=True, identity=identity, launches=[]
+            )
 
     def _interim(self) -> list[Path]:
         """The records of an unfinished evaluation, and what its perturbations have saved."""
-        return sorted({*self._parts(), *listed_in(self.parts)})
+        return sorted({*self._parts(), *(f for f in self.parts.glob("*") if not is_foreign(f))})
 
     def _parts(self) -> list[Path]:
         return sorted(self.parts.glob(_PART))
-
-    def _write_manifest(self, manifest: Mapping[str, Any]) -> None:
-        text = json.dumps(manifest, indent=2, ensure_ascii=False) + "\n"
-        write_text(self.manifest, text, checked=True)

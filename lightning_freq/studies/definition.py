@@ -8,14 +8,13 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from lightning_freq.commands.format_1 import old_preset
 from lightning_freq.commands.lifecycle import folder_name
 from lightning_freq.config import build, find_file, read_layers
 from lightning_freq.data.config import DataConfig
 from lightning_freq.data.datamodule import DEFAULT_SIZE
 from lightning_freq.data.sources.opening import data_name, native_size
 from lightning_freq.errors import InputError, check_choice
-from lightning_freq.models.config import check_named_by_user, is_code
+from lightning_freq.models.user_code import check_named_by_user, is_code
 from lightning_freq.parsing import Setting, as_list, flatten, read_yaml
 from lightning_freq.store.masks import pinned
 from lightning_freq.store.run_folder import RunFolder
@@ -37,13 +36,16 @@ class PlannedRun:
     settings: Sequence[Setting]
     model: str | None
     """The name of the run whose weights this one evaluates."""
-    sources: str | None = None
-    """A digest of its data and weights as they are now, once they have been read."""
+    request: str | None = None
+    """A digest of its settings, data and weights as they are now, once they have been read."""
+
+    @property
+    def values(self) -> dict[str, str]:
+        return {k: ",".join(v) if isinstance(v, list) else v for k, v, _ in self.settings}
 
     @property
     def arguments(self) -> list[str]:
-        values = {key: value for key, value, _ in self.settings}
-        return [f"{k}={','.join(v) if isinstance(v, list) else v}" for k, v in values.items()]
+        return [f"{key}={text}" for key, text in self.values.items()]
 
 
 @dataclass(frozen=True)
@@ -71,18 +73,11 @@ def load_study(name: str, files: Sequence[str], arguments: Sequence[Setting]) ->
 
     An argument `GROUP:key=value` goes to the runs of one group.
     """
-    study = _load(name, files, arguments, "demo")
-    if any(RunFolder(run.parent).began_in_format_1 for run in study.folder.glob("*/run.json")):
-        return _load(name, [*map(old_preset, files)], arguments, old_preset("demo"))
-    return study
-
-
-def _load(name: str, files: Sequence[str], arguments: Sequence[Setting], demo_preset: str) -> Study:
     path = find_file(name, "experiments")
     content, layers, arguments = read_yaml(path), pinned(read_layers(files)), pinned(arguments)
     given = build(_common([*layers, *arguments]))
     if given.data.is_demo or not (given.data.path or given.data.builtin):
-        layers = [*read_layers([demo_preset]), *layers]
+        layers = [*read_layers(["demo"]), *layers]
         demo = _mapping(content.pop("demo", {}), _SECTIONS, f"{path}: demo")
         content = dict(OmegaConf.to_container(OmegaConf.merge(content, demo)))  # type: ignore[arg-type]
     _mapping(content, _SECTIONS, str(path))
@@ -106,6 +101,18 @@ def _load(name: str, files: Sequence[str], arguments: Sequence[Setting], demo_pr
     runs = planner.plan(groups)
     title, about = str(content.get("title", path.stem)), str(content.get("about", ""))
     return Study(path.stem, title, about, planner.folder, figures, common, runs)
+
+
+def settings_for(group: str, settings: Sequence[Setting], *, has_model: bool) -> list[Setting]:
+    """Those meant for every run, and then those for one group's runs."""
+    own = [
+        Setting(key.removeprefix(f"{group}:"), value)
+        for key, value, _ in settings
+        if key.startswith(f"{group}:")
+    ]
+    # A checkpoint knows its model and band, and those settings were meant for its training.
+    known = ("model.", "band") if has_model else ()
+    return [one for one in (*_common(settings), *own) if not one.key.startswith(known)]
 
 
 def _common(settings: Sequence[Setting]) -> list[Setting]:
@@ -176,19 +183,12 @@ class _Planner:
         run_name = _run_name(name, item, seed)
         model = _run_name(group["model"], item, seed) if "model" in group else None
         fixed = {"seed": str(seed), "out": str(self.folder / run_name)}
-        before, after = list(self.layers), _common(self.arguments)
-        after += [
-            Setting(key.removeprefix(f"{name}:"), value)
-            for key, value, _ in self.arguments
-            if key.startswith(f"{name}:")
-        ]
+        before, after = (
+            settings_for(name, part, has_model=bool(model))
+            for part in (self.layers, self.arguments)
+        )
         if model:
             fixed["model.checkpoint"] = str(self.folder / model)
-            # The checkpoint knows these, and they were meant for its training.
-            before, after = (
-                [s for s in part if not s.key.startswith(("model.", "band"))]
-                for part in (before, after)
-            )
         variants = group.get("for", {}).values() if command == "train" and group.get("for") else ()
         varied = {key for variant in variants for key, _ in flatten(_mapping(variant, None, where))}
         for key, value, _ in after:
@@ -257,11 +257,8 @@ def _side_of_model(name: str, data: DataConfig) -> int:
     if not path.exists():
         # Pretrained weights have a size of their own, which is near the default.
         return DEFAULT_SIZE
-    run = RunFolder(path.parent.parent if path.is_file() else path)
-    stored = read_layers([run.config]) if run.manifest.is_file() else []
-    settings = {key: value for key, value, _ in stored}
-    size = settings.get("data.size", "")
-    return int(size) if size.isdigit() else _side_of_data(data)
+    run = RunFolder.containing(path)
+    return (run and run.settings().get("data.size")) or _side_of_data(data)
 
 
 def _side_of_data(data: DataConfig) -> int:

@@ -11,15 +11,14 @@ from lightning_freq.report.page import Figure, Finding, Page
 from lightning_freq.report.report import side_by_side, table_figures
 from lightning_freq.report.sections.attacks import upper_bound
 from lightning_freq.results.run import Run, pooled
-from lightning_freq.store.files import read_json
 from lightning_freq.studies.figures import COMPARE_TRAININGS, FIGURES, Groups
-from lightning_freq.studies.receipts import FINISHED, state_of
+from lightning_freq.studies.manifest import FINISHED, read_manifest, state_of
 
 MANIFEST = "study.json"
 
 
 def study_page(path: Path) -> Page:
-    manifest = read_json(path / MANIFEST)
+    manifest = read_manifest(path)
     groups, missing = _finished_runs(path, manifest)
     runs = [run for group in groups.values() for run in group]
     warnings = [f"No table covers these runs: {quoted(missing, 12)}."] if missing else []
@@ -64,7 +63,7 @@ def _finished_runs(path: Path, manifest: dict[str, Any]) -> tuple[Groups, list[s
     missing = []
     for planned in manifest["runs"]:
         folder = path / planned["name"]
-        state = state_of(folder, planned["arguments"], planned["model"], planned.get("sources"))
+        state = state_of(folder, planned["request"], planned["model"])
         run = Run.open(folder) if state == FINISHED else None
         if run is None:
             missing.append(f"{planned['name']} ({state})")

@@ -1,10 +1,15 @@
 """Runs a study, each run as a process of its own: a failure or a launcher stays inside it."""
 
 import logging
-import subprocess
+import multiprocessing
+import os
+import runpy
+import signal
 import sys
 from contextlib import suppress
 from itertools import chain
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle, send_handle
 
 import pandas as pd
 
@@ -12,6 +17,7 @@ from lightning_freq.config import build
 from lightning_freq.distributed import signals
 from lightning_freq.distributed.launch import outside_launcher
 from lightning_freq.errors import (
+    EXIT_FAILED,
     EXIT_UNFINISHED,
     InputError,
     Interrupted,
@@ -21,15 +27,22 @@ from lightning_freq.errors import (
 )
 from lightning_freq.report.terminal import print_table
 from lightning_freq.studies.definition import PlannedRun, Study
-from lightning_freq.studies.receipts import FINISHED, state_of, with_sources, write_receipt
-from lightning_freq.studies.summary import conclude_study, write_manifest
+from lightning_freq.studies.manifest import (
+    FINISHED,
+    note_accepted,
+    resume_command,
+    state_of,
+    with_requests,
+    write_manifest,
+)
+from lightning_freq.studies.summary import conclude_study
 
 log = logging.getLogger(__name__)
 
 
 def list_runs(study: Study) -> None:
     if study.folder.exists():
-        study = with_sources(study)
+        study = with_requests(study)
     rows = [
         (index, run.name, run.command, _state(study, run))
         for index, job in enumerate(study.jobs)
@@ -50,7 +63,7 @@ def run_study(study: Study, index: int | None = None) -> None:
     data = build(study.settings).data
     if data.is_demo:
         log.info("The study runs on the synthetic demo. Give data.path=FOLDER for real images.")
-    study = with_sources(study)
+    study = with_requests(study)
     write_manifest(study)
     failed: list[str] = []
     jobs = study.jobs if index is None else [study.jobs[index]]
@@ -63,7 +76,7 @@ def run_study(study: Study, index: int | None = None) -> None:
     if failed:
         raise RunError(
             f"{len(failed)} of the study's runs failed, as said above: {quoted(failed)}. The "
-            "report shows the others. Repeat the command to try them again."
+            f"report shows the others. To try them again: {resume_command(study)}"
         )
 
 
@@ -75,20 +88,51 @@ def _complete(study: Study, run: PlannedRun) -> bool:
     log.info(f"== {run.name}")
     status = _launch([run.command, *run.arguments])
     if signals.stop_requested() or status == EXIT_UNFINISHED:
-        raise Interrupted
+        raise Interrupted(resume_command(study))
     if status == 0:
-        write_receipt(study.folder / run.name, run.arguments, run.model, run.sources)
+        note_accepted(study.folder / run.name, run.request, run.model)
     return status == 0
 
 
 def _launch(words: list[str]) -> int:
-    with subprocess.Popen([sys.executable, "-m", "lightning_freq", *words]) as child:
-        while child.poll() is None and not signals.stop_requested():
-            with suppress(subprocess.TimeoutExpired):
-                child.wait(0.2)
-        child.terminate()
-    return child.returncode
+    """Run a command in a process that is forked from a server which has loaded the libraries."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["lightning_freq.commands.resume", "torch._dynamo"])
+    ours, theirs = context.Pipe()
+    child = context.Process(target=_run_command, args=(words, dict(os.environ), theirs))
+    child.start()
+    theirs.close()
+    # A scheduler's signal ends the server too, which then cannot say when the run has saved and
+    # ended. So the run reports for itself.
+    with ours, suppress(EOFError, ConnectionError):
+        for descriptor in (1, 2):
+            send_handle(ours, descriptor, child.pid)
+        while not ours.poll(0.2):
+            if signals.stop_requested():
+                with suppress(ProcessLookupError):
+                    os.kill(child.pid, signal.SIGTERM)  # type: ignore[arg-type]
+                break
+        status: int = ours.recv()
+        child.join()
+        return status
+    return EXIT_FAILED
+
+
+def _run_command(words: list[str], environment: dict[str, str], study: Connection) -> None:
+    """As `python -m lightning_freq`, which is also how Lightning starts further processes."""
+    os.environ.clear()
+    os.environ.update(environment)
+    for descriptor in (1, 2):
+        os.dup2(recv_handle(study), descriptor)
+    # Loader workers may outlive a run that is killed, and must not keep the study waiting.
+    os.set_inheritable(study.fileno(), False)
+    os.register_at_fork(after_in_child=study.close)
+    sys.argv[1:] = words
+    try:
+        runpy.run_module("lightning_freq", run_name="__main__", alter_sys=True)
+    except SystemExit as end:
+        study.send(end.code)
 
 
 def _state(study: Study, run: PlannedRun) -> str:
-    return state_of(study.folder / run.name, run.arguments, run.model, run.sources)
+    return state_of(study.folder / run.name, run.request, run.model)

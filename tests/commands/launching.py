@@ -1,6 +1,7 @@
 """Cheap launches of the real commands, in this process."""
 
 import os
+import shlex
 import shutil
 import signal
 from pathlib import Path
@@ -10,14 +11,21 @@ import pytest
 from lightning.pytorch import Callback
 from PIL import Image, ImageOps
 
-from lightning_freq import evaluate, load_config, train
+from lightning_freq import cli, evaluate, load_config, train
 from lightning_freq.errors import Interrupted
+from lightning_freq.studies import runner
 from tests import tiny
 
 CHEAP = (
     *("model.name=test_resnet", "train.epochs=1", "attack.method=none", "eval.bands=lp10"),
     "eval.gradient_limit=0",
 )
+NETWORK = """
+from torch import nn
+
+def build(num_classes):
+    return nn.Sequential(nn.Flatten(), nn.Linear(3072, num_classes))
+"""
 
 
 class StopAt(Callback):
@@ -42,6 +50,18 @@ def evaluation(run, *more, out="eval"):
     return evaluate(
         load_config(f"model.checkpoint={run}", "eval.gradient_limit=0", f"out={out}", *more)
     )
+
+
+def paste(message):
+    """Run the command that ends a message."""
+    return cli.main(shlex.split(str(message).rpartition("lightning-freq ")[2]))
+
+
+def in_this_process(monkeypatch):
+    """Have a study start its runs here. Returns the list of their commands."""
+    started = []
+    monkeypatch.setattr(runner, "_launch", lambda words: started.append(words) or cli.main(words))
+    return started
 
 
 def measured(folder):

@@ -3,9 +3,11 @@
 format-1 and format-2 are `tiny.settings` on mobilenetv1_001, stopped in the second epoch. Each
 FORMAT-finished.pt holds the weights that its own release then went on to. format-1-held-out is a
 finished run of one epoch with seed=3, on a folder without a validation split.
+
+format-2-study has trained and evaluated seed 0 of two. format-2-eval is a stopped evaluation of
+that training. Their release went on to format-2-study-seed1.pt and format-2-eval-finished.csv.
 """
 
-import json
 import shutil
 from pathlib import Path
 
@@ -13,13 +15,11 @@ import pandas as pd
 import pytest
 import torch
 
-from lightning_freq import cli, load_classifier, load_config, load_run, train
-from lightning_freq.commands import train as training_run
-from lightning_freq.config import build
-from lightning_freq.parsing import from_argument
-from lightning_freq.studies.definition import load_study
+from lightning_freq import InputError, cli, load_classifier, load_config, load_run, train
+from lightning_freq.store.run_folder import RunFolder
+from lightning_freq.studies.page import study_page
 from tests import tiny
-from tests.commands.launching import copy_of, evaluation, measured, training
+from tests.commands.launching import copy_of, evaluation, in_this_process, measured, paste
 
 HERE = tiny.CHECKOUT / "tests/runs"
 
@@ -38,7 +38,9 @@ def test_a_run_opens_redraws_and_resumes_to_the_weights_of_its_own_release(strip
     assert load_run("run").results["correct"].tolist() == stored["correct"].tolist()
     assert cli.main(["report", "run"]) == 0
     assert load_classifier("run").spec.band == "lp10"
-    train(load_config(*tiny.settings(stripes, "run"), "model.name=mobilenetv1_001", *more))
+    with pytest.raises(InputError, match="other settings") as refusal:
+        train(load_config(*tiny.settings(stripes, "run"), "model.name=mobilenetv1_001", *more))
+    assert paste(refusal.value) == 0
     after, metrics = pd.read_parquet("run/records.parquet"), pd.read_csv("run/metrics.csv")
     pd.testing.assert_frame_equal(after[: len(before)][before.columns], before)
     assert metrics.loc[metrics["metric"] == "train/loss", "step"].tolist() == [4, 6, 8, 12]
@@ -52,28 +54,59 @@ def test_a_run_of_format_1_keeps_the_split_that_its_seed_gave_it(stripes):
     data, kept = copy_of(stripes, "stripes") / "train", measured("run")
     shutil.copytree("run", "untouched")
     for _ in range(2):
-        results = training(data, "model.name=mobilenetv1_001", "seed=3")
+        assert cli.main(["resume", "run", f"data.path={data}"]) == 0
     assert (len(kept), measured("run")) == (6, kept)
-    assert evaluation("run", out="same")["correct"].item() == results["correct"].item()
+    correct = load_run("run").results["correct"].item()
+    assert evaluation("run", out="same")["correct"].item() == correct
     shutil.copytree(stripes / "val", data, dirs_exist_ok=True)
     for run in ("run", "untouched"):
         evaluation(run, out=f"{run}-again")
         assert measured(f"{run}-again") == measured("same") == kept
 
 
-@pytest.mark.parametrize("preset", sorted((tiny.CHECKOUT / "conf/format-1").iterdir()), ids=str)
-def test_a_preset_that_has_changed_stays_the_same_for_the_runs_that_it_began(stripes, preset):
-    settings = ("band=lp10", f"data.path={stripes}")
-    old, new = (load_config(*settings, files=[name]) for name in (preset, preset.stem))
-    assert training_run._with_defaults(new).train == new.train
-    folder = Path(shutil.copytree(HERE / "format-1", f"runs/stripes-{old.model.name}-lp10"))
-    manifest = json.loads((folder / "run.json").read_text())
-    manifest["identity"] |= {k: v for k, v in old.flat().items() if k in manifest["identity"]}
-    (folder / "run.json").write_text(json.dumps(manifest))
-    resumed = training_run._with_defaults(new)
-    assert Path(resumed.out) == folder
-    shutil.copytree(folder, "study/train-full-seed0")
-    words = [from_argument(word) for word in ("out=study", f"data.path={stripes}")]
-    planned = load_study("band-retraining", [preset.stem], words).runs[0]
-    assert build(planned.settings).train == old.train
-    assert (resumed.model, resumed.train, resumed.attack) == (old.model, old.train, old.attack)
+def test_the_training_images_of_format_1_are_read_again_or_asked_about(stripes):
+    shutil.copytree(HERE / "format-1", "run")
+    mixed = shutil.copytree(stripes / "val", "mixed")
+    shutil.copy(stripes / "train/down/train_down_07.png", "mixed/down/new.png")
+    with pytest.raises(InputError, match=r"eval\.training_images=keep"):
+        evaluation("run", f"data.path={mixed}")
+    evaluation("run", f"data.path={mixed}", "eval.training_images=keep", out="kept")
+    copy_of(stripes, "stripes")
+    evaluation("run", f"data.path={mixed}")
+    assert measured("kept") - measured("eval") == {"down/new.png"}
+
+
+def test_old_records_say_how_their_pixels_were_made():
+    resampled, whole = (load_run(HERE / name).info for name in ("format-1", "format-2"))
+    assert resampled.pixel_differences(whole) == ["resizing: bilinear, crop 0.9655 against none"]
+
+
+@pytest.fixture
+def project(stripes, monkeypatch):
+    """Seen from another working folder."""
+    copy_of(stripes, "project/stripes")
+    for name in ("study", "eval"):
+        shutil.copytree(HERE / f"format-2-{name}", f"project/{name}")
+    in_this_process(monkeypatch)
+    return Path("project")
+
+
+def test_an_evaluation_goes_on_with_its_own_subset_and_no_attack(project):
+    assert cli.main(["resume", "project/eval"]) == 0
+    expected = pd.read_csv(HERE / "format-2-eval-finished.csv")
+    found = pd.read_parquet(project / "eval/records.parquet")[expected.columns]
+    pd.testing.assert_frame_equal(found, expected, check_dtype=False, atol=1e-4)
+
+
+def test_a_study_redraws_and_trains_its_other_seed_as_its_own_release_would(
+    project, monkeypatch, capsys
+):
+    assert study_page(project / "study").facts["Runs"] == "2 of 4 finished"
+    monkeypatch.chdir(project)
+    Path("own.yaml").write_text("runs: {train: {train: {}}}")
+    assert cli.main(["study", "own.yaml", *tiny.settings("stripes", "study")]) == 2
+    assert paste(capsys.readouterr().err) == 0
+    assert study_page(Path("study")).facts["Runs"] == "4 of 4 finished"
+    expected = torch.load(HERE / "format-2-study-seed1.pt")
+    assert (flat(tiny.weights("study/train-seed1")) - expected).norm() < 0.02 * expected.norm()
+    assert RunFolder("study/train-seed1").settings()["eval.training_images"] == "by_split"

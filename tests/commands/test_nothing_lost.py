@@ -4,11 +4,11 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
+from lightning.pytorch import Callback
 
-from lightning_freq import BandEvaluation, InputError, cli
-from lightning_freq.store.files import write_text
+from lightning_freq import BandEvaluation, InputError, cli, load_config, train
 from tests import tiny
-from tests.commands.launching import evaluation, training
+from tests.commands.launching import CHEAP, evaluation, training
 
 MINE = "my own work\n"
 
@@ -18,6 +18,10 @@ def mine(path):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(MINE)
     return path
+
+
+def kept(path):
+    return path.with_stem(f"{path.stem}.kept")
 
 
 def test_a_finished_run_without_its_last_checkpoints_keeps_its_best_and_its_table(stripes):
@@ -46,28 +50,49 @@ def test_an_unfinished_run_goes_on_from_its_best_checkpoint(stripes):
 def test_another_runs_checkpoint_is_neither_resumed_nor_replaced(stripes, trained):
     training(stripes, stop_at=2)
     shutil.copy(trained / "checkpoints/best.ckpt", "run/checkpoints")
-    with pytest.raises(InputError, match=r"best\.ckpt is not a checkpoint of this run"):
-        training(stripes)
+    training(stripes)
+    theirs = (trained / "checkpoints/best.ckpt").read_bytes()
+    assert Path("run/checkpoints/best.kept.ckpt").read_bytes() == theirs
+    assert torch.load("run/checkpoints/best.ckpt")["global_step"] == 6
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        *("report.html", "metrics.csv", "results.csv", "classes.csv", "config.yaml", "run.json"),
+@pytest.mark.parametrize("command", ["train", "eval"])
+def test_a_users_files_are_moved_aside_and_the_run_goes_on(stripes, trained, command):
+    names = (
+        *("report.html", "metrics.csv", "results.csv", "classes.csv", "config.yaml"),
         *("examples.png", "records.parquet", "images.parquet", "checkpoints/best.ckpt"),
-    ],
-)
-def test_a_users_file_stops_a_run_before_it_begins(stripes, trained, name):
-    file = mine(f"run/{name}")
-    for launch in (lambda: training(stripes), lambda: evaluation(trained, out="run")):
-        with pytest.raises(InputError, match=name.partition("/")[0]):
-            launch()
-    assert file.read_text() == MINE
+    )
+    files = [mine(f"run/{name}") for name in names]
+    results = training(stripes) if command == "train" else evaluation(trained, out="run")
+    assert [kept(file).read_text() for file in files] == [MINE] * len(names)
+    assert pd.read_csv("run/results.csv")["correct"].tolist() == results["correct"].tolist()
 
 
-@pytest.mark.parametrize("name", ["results.csv", "records.parquet", "examples.png", "run.json"])
-def test_the_callback_refuses_a_folder_with_a_users_file_or_a_run(name):
-    mine(f"bands/{name}")
+def test_a_run_json_that_cannot_be_read_is_moved_only_where_nothing_has_been_done(trained):
+    file = mine("eval/run.json")
+    evaluation(trained)
+    assert kept(file).read_text() == mine(file).read_text()
+    with pytest.raises(InputError, match="is damaged"):
+        evaluation(trained)
+
+
+def test_saving_tables_from_a_spreadsheet_does_not_end_a_training(stripes):
+    class Spreadsheet(Callback):
+        def on_train_batch_end(self, trainer, *_):
+            if trainer.global_step == 8:
+                mine("run/results.csv"), mine("run/metrics.csv")
+
+    train(load_config(*tiny.settings(stripes, "run"), *CHEAP, "train.epochs=2"), Spreadsheet())
+    assert {file.name for file in Path("run").glob("*.kept*") if file.read_text() == MINE} == {
+        *("results.kept.csv", "metrics.kept.csv")
+    }
+    assert pd.read_csv("run/results.csv")["epoch"].max() == 1
+    steps = pd.read_csv("run/metrics.csv").query("metric == 'train/loss'")["step"]
+    assert steps.tolist() == [4, 6, 8, 12]
+
+
+def test_the_callback_refuses_a_folder_with_a_run():
+    mine("bands/run.json")
     with pytest.raises(InputError, match="bands"):
         BandEvaluation(out="bands")
 
@@ -78,27 +103,13 @@ def test_a_users_other_files_survive_a_run(trained):
     assert [file.read_text() for file in files] == [MINE] * 3
 
 
-@pytest.mark.parametrize("name", ["report.html", "export/bands.csv"])
-def test_report_replaces_its_own_files_and_no_edited_or_foreign_one(trained, name, capsys):
+def test_report_replaces_its_own_files_and_keeps_an_edited_one(trained):
     shutil.copytree(trained, "run")
     assert cli.main(["report", "run"]) == 0
-    file = mine(f"run/{name}")
-    assert cli.main(["report", "run", "--export"]) == 2
-    assert f"{file} was not written by lightning_freq" in capsys.readouterr().err
-    assert file.read_text() == MINE
-
-
-def test_a_picture_and_an_export_from_before_the_list_are_recognised(trained):
-    shutil.copytree(trained, "run", ignore=shutil.ignore_patterns(".*"))
-    ours = [
-        mine(f"run/export/{name}")
-        for name in ("a.csv", "a.tex", "b.csv", "b.svg", "b.pdf", "b.png")
-    ]
-    alone = mine("run/export/c.csv")
-    for file in (*ours, Path("run/examples.png")):
-        write_text(file, "new")
-    with pytest.raises(InputError, match="was not written by"):
-        write_text(alone, "new")
+    assert not list(Path("run").glob("*.kept*"))
+    file = mine("run/report.html")
+    assert cli.main(["report", "run"]) == 0
+    assert kept(file).read_text() == MINE != file.read_text()
 
 
 def test_show_replaces_only_its_own_picture(stripes):
@@ -108,8 +119,9 @@ def test_show_replaces_only_its_own_picture(stripes):
         0,
     ]
     file = mine("b.png")
-    assert cli.main([*command, "out=b.png"]) == 2
-    assert file.read_text() == MINE
+    assert cli.main([*command, "out=b.png"]) == 0
+    assert not kept(Path("a.png")).exists()
+    assert kept(file).read_text() == MINE
 
 
 def test_a_copy_without_hidden_files_still_resumes(stripes):

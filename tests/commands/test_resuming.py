@@ -1,4 +1,5 @@
 import contextlib
+import multiprocessing
 import os
 import random
 import shutil
@@ -6,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pandas as pd
@@ -98,16 +100,28 @@ def test_a_run_signalled_on_one_rank_resumes_on_another_number_of_processes(stri
     torch.testing.assert_close(tiny.weights("run"), tiny.weights("unbroken"), atol=1e-5, rtol=1e-3)
 
 
+def stopped_process():
+    deadline = time.monotonic() + 300
+    while time.monotonic() < deadline:
+        for child in multiprocessing.active_children():
+            if Path(f"/proc/{child.pid}/stat").read_text().rpartition(") ")[2].startswith("T"):
+                return child.pid
+        time.sleep(0.05)
+    raise TimeoutError(Path("run.log").read_text())
+
+
 def test_a_live_run_is_locked_and_a_dead_one_is_not(stripes):
-    process = start(stripes, "run", fault="step 7 SIGSTOP 0")
-    os.waitpid(process.pid, os.WUNTRACED)
-    config = load_config(*tiny.settings(stripes, "run"), *BUSY)
-    try:
-        with pytest.raises(InputError, match="still going"):
-            train(config)
-    finally:
-        process.kill()
-        finish(process)
+    words = ["train", *tiny.settings(stripes, "run"), *BUSY]
+    config = load_config(*words[1:])
+    with ThreadPoolExecutor() as pool:
+        fault = {"FAULT": "step 7 SIGSTOP 0"}
+        pool.submit(forked.run, "tests.commands.faulty", words, Path("run.log"), **fault)
+        process = stopped_process()
+        try:
+            with pytest.raises(InputError, match="still going"):
+                train(config)
+        finally:
+            os.kill(process, signal.SIGKILL)
     assert train(config)["epoch"].max() == 1
 
 

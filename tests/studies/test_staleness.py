@@ -4,20 +4,16 @@ from pathlib import Path
 import pytest
 
 from lightning_freq import cli
-from lightning_freq.studies import runner
-from lightning_freq.studies.summary import study_page
+from lightning_freq.studies.page import study_page
 from tests import tiny
-from tests.commands.launching import CHEAP, copy_of, repaint
+from tests.commands.launching import CHEAP, NETWORK, copy_of, in_this_process, repaint
 
 TRAINING = "runs: {train: {train: {}}, test: {model: train, eval: {eval.bands: lp3}}}"
 
 
 @pytest.fixture
 def launches(monkeypatch):
-    """The study's runs, started in this process."""
-    started = []
-    monkeypatch.setattr(runner, "_launch", lambda words: started.append(words) or cli.main(words))
-    return started
+    return in_this_process(monkeypatch)
 
 
 def study(*settings):
@@ -57,3 +53,19 @@ def test_a_study_follows_weights_that_are_replaced_under_their_name(stripes, tra
     assert study(f"data.path={stripes}", "out=out") == 1
     assert "weights was" in capsys.readouterr().err
     assert covered() == "0 of 1 finished"
+
+
+@pytest.mark.usefixtures("launches")
+def test_a_moved_study_resumes_without_its_file_once_its_code_is_named_again(stripes, capsys):
+    Path("own.yaml").write_text(TRAINING)
+    Path("net.py").write_text(NETWORK)
+    settings = [*tiny.settings(stripes, "first"), *CHEAP, "model.name=net.py:build"]
+    assert study(*settings, "study.seeds=0,1", "--index", "0") == 0
+    Path("own.yaml").unlink()
+    shutil.move("first", "out")
+    assert cli.main(["resume", "out"]) == 2
+    named = f"model.name={Path.cwd()}/net.py:build"
+    assert named in capsys.readouterr().err
+    assert cli.main(["resume", "out", named, "train.lr=1"]) == 2
+    assert cli.main(["resume", "out", named]) == 0
+    assert covered() == "4 of 4 finished"

@@ -1,0 +1,98 @@
+band: lp10
+seed: 0
+out: eval
+data:
+  path: stripes
+  builtin: null
+  labels: null
+  file_column: null
+  label_column: null
+  first_label: 0
+  class_map: null
+  size: null
+  batch_size: 4
+  workers: 0
+  min_crop_area: 0.08
+  val_fraction: 0.1
+  skip_damaged: false
+  seed: 0
+  crop_pct: null
+  augmentation: auto
+  train_split: null
+  val_split: null
+  bit_depth: null
+  alpha: drop
+model:
+  name: null
+  checkpoint: study/train-seed0
+  pretrained: false
+  mean: null
+  std: null
+  weights: null
+  args: {}
+train:
+  epochs: 100
+  optimizer: sgd
+  lr: null
+  momentum: 0.9
+  weight_decay: null
+  warmup_epochs: 5.0
+  label_smoothing: 0.1
+  limit: null
+  random_bands: []
+  adversarial:
+    method: none
+    band: in
+    eps: 0.00392156862745098
+    steps: 3
+    step_size: null
+    random_start: false
+  checkpoint_steps: 1000
+  checkpoint_minutes: 10.0
+  ema_decay: null
+eval:
+  bands: null
+  limit: 9
+  sweep_limit: 2000
+  gradient_limit: 0
+  heatmap_stride: 0
+  heatmap_norm: 8.0
+  heatmap_limit: 256
+  perturbations: null
+attack:
+  method: null
+  bands:
+  - in
+  - out
+  eps:
+  - 0.00392156862745098
+  steps: 2
+  step_size: null
+  random_start: false
+  placement:
+  - filter_first
+  limit: null
+  round_8bit: false
+  noise_control: false
+  norm: linf
+  loss: null
+  target: null
+  queries: 5000
+trainer:
+  accelerator: auto
+  devices: null
+  num_nodes: null
+  precision: auto
+  accumulate_grad_batches: null
+  sync_batchnorm: false
+  gradient_clip_val: null
+  deterministic: false
+  log_every_n_steps: 50
+  compile: false
+  timeout_minutes: 30.0
+wandb:
+  mode: auto
+  project: lightning-freq
+  entity: null
+  group: null
+  tags: []
