@@ -6,7 +6,6 @@ from typing import Any
 from lightning_freq.effects import ByContent, NoEffect, TrainingOnly
 from lightning_freq.errors import InputError, check_choice, check_range
 from lightning_freq.models.normalisation import IMAGENET, NONE, Normalisation, per_channel
-from lightning_freq.models.user_code import check_named_by_user, is_code  # noqa: F401
 
 _NORMALISATIONS = ("none", "imagenet", "published")
 
