@@ -33,7 +33,8 @@ def is_lost_connection(error: BaseException) -> bool:
 def describe_loss(cause: BaseException | str) -> str:
     return (
         "another process of this run has ended or cannot be reached; its own output says "
-        f"why. Repeat the command to resume. ({first_line(cause)[:200]})"
+        "why. Repeat the command to resume, or run `lightning-freq resume FOLDER`. "
+        f"({first_line(cause)[:200]})"
     )
 
 

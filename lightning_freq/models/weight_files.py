@@ -21,8 +21,8 @@ from safetensors.torch import load_file
 
 from lightning_freq.errors import InputError
 from lightning_freq.models.providers.exported import PREFIX, program_kind
-from lightning_freq.store.checkpoints import VERSION_KEY, DamagedFile, read_torch_file
-from lightning_freq.store.files import check_version
+from lightning_freq.store.checkpoints import VERSION_KEY, read_torch_file
+from lightning_freq.store.files import DamagedFile, check_version
 
 
 def read_weight_file(path: Path) -> Any:
