@@ -23,6 +23,7 @@ from lightning_freq.errors import InputError
 from lightning_freq.models.providers.exported import PREFIX, program_kind
 from lightning_freq.store.checkpoints import VERSION_KEY, read_torch_file
 from lightning_freq.store.files import DamagedFile, check_version
+from lightning_freq.store.migrations import upgrade_checkpoint
 
 
 def read_weight_file(path: Path) -> Any:
@@ -50,6 +51,7 @@ def read_weight_file(path: Path) -> Any:
             raise refusal from None
     if isinstance(content, dict) and VERSION_KEY in content:
         check_version(content[VERSION_KEY], path)
+        return upgrade_checkpoint(content, content[VERSION_KEY], path)
     return content
 
 

@@ -17,6 +17,7 @@ from torch.optim.swa_utils import AveragedModel
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_freq import InputError, ResultWarning, load_classifier
+from lightning_freq.store.checkpoints import VERSION_KEY
 from tests.models.networks import UNCHANGED, images, own_network, pasted
 
 
@@ -219,6 +220,14 @@ def test_a_grey_network_is_given_the_grey_image():
         (own, load(own.state_dict(), args={"channels": 1})),
     ):
         torch.testing.assert_close(classifier(grey.expand(-1, 3, -1, -1)), network(grey))
+
+
+def test_an_old_checkpoint_is_upgraded_also_when_it_holds_python_objects():
+    spec = {"name": "net.py:Net", "outputs": 10, "classes": None, "size": 16, "crop_pct": 1.0}
+    spec |= {"mean": (0.0,) * 3, "std": (1.0,) * 3, "interpolation": "bilinear"}
+    old = {VERSION_KEY: 2, "model": spec, "state_dict": own_network().state_dict()}
+    for content in (old, old | clutter()):
+        assert load(content).spec.fill_for() == (0, 0, 0)
 
 
 def test_a_damaged_file_is_called_so():
