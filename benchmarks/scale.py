@@ -21,8 +21,8 @@ from torch import nn
 
 from benchmarks.contest import peak_megabytes
 from lightning_freq import BandDataModule, evaluate, load_config
-from lightning_freq.commands.identity import list_images
 from lightning_freq.data.classes import imagenet_classes
+from lightning_freq.data.image_set import MEASURED_BYTES, TRAINING_BYTES, checksums, ids_to_checksum
 from lightning_freq.parsing import from_argument
 from lightning_freq.report.page import Page
 from lightning_freq.report.report import folder_page
@@ -30,12 +30,11 @@ from lightning_freq.report.terminal import print_table
 from lightning_freq.results.aggregate import clean_key
 from lightning_freq.results.keys import Key
 from lightning_freq.spectral import parse_bands
-from lightning_freq.store.identity import MEASURED, TRAINED_ON
 from lightning_freq.store.records import SCHEMA, RecordInfo, Records, concatenated
 from lightning_freq.store.run_folder import RunFolder
 from lightning_freq.studies.definition import load_study
-from lightning_freq.studies.receipts import write_receipt
-from lightning_freq.studies.summary import study_page, write_manifest
+from lightning_freq.studies.manifest import note_accepted, write_manifest
+from lightning_freq.studies.summary import study_page
 
 
 def write_links(root: Path, count: int) -> None:
@@ -55,13 +54,13 @@ def memory(field: str, process: object = "self") -> float:
     return int(re.findall(rf"^{field}:\s+(\d+)", text, re.M)[0]) * 1024 / 1e6
 
 
-def start(root: Path) -> dict[str, float]:
+def start(root: Path, is_first: bool) -> dict[str, float]:
     """What `train` does with the data before its first step, and then 100 batches."""
     before, began = memory("Rss"), time.perf_counter()
     data = BandDataModule(root, size=32, batch_size=64, workers=1)
-    for images in data.splits:
+    for images, budget in zip(data.splits, (TRAINING_BYTES, MEASURED_BYTES), strict=True):
         images.fingerprint()
-    list_images(dict(zip((TRAINED_ON, MEASURED), data.splits, strict=True)))
+        checksums(images, images.ids.to_pylist() if is_first else ids_to_checksum(images, budget))
     found = {"seconds": time.perf_counter() - began, "added MB": memory("Rss") - before}
     for _ in zip(range(100), data.train_dataloader(), strict=False):
         (worker,) = multiprocessing.active_children()
@@ -75,6 +74,7 @@ def evaluation(root: Path, images: int) -> dict[str, float]:
     model = nn.Sequential(nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(12, 1000))
     settings = [f"data.path={root}/train", "data.size=32", "eval.bands=lp1:15:1,hp1:14:1"]
     settings += [f"eval.limit={images}", f"out={root}/.run{images}", "wandb.mode=disabled"]
+    settings += ["model.normalisation=none", "data.class_order=imagenet"]
     began = time.perf_counter()
     with redirect_stdout(io.StringIO()):
         evaluate(load_config(*settings), model)
@@ -95,8 +95,8 @@ def write_study(folder: Path, runs: int) -> None:
         run = RunFolder(folder / planned.name)
         made_up_records(seed).write(run.records)
         run.begin({"command": "eval"}, "", {})
-        run.mark_finished()
-        write_receipt(run.path, planned.arguments, planned.model, planned.sources)
+        run.update_manifest(finished=True)
+        note_accepted(run.path, planned.request, planned.model)
 
 
 def made_up_records(seed: int, images: int = 50_000) -> Records:
@@ -155,7 +155,8 @@ def main() -> None:
             root = Path(scratch, str(count))
             write_links(root, count)
             for work in ("first start", "later start"):
-                rows.append({"work": work, "images": count} | fresh(start, root))
+                measured = fresh(start, root, work == "first start")
+                rows.append({"work": work, "images": count} | measured)
         for count in (files // 256, files * 10 // 256):
             measured = fresh(evaluation, Path(scratch, str(files // 10)), count)
             rows.append({"work": "eval, 30 conditions", "images": count} | measured)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from lightning_freq import BandFilter, load_config
 from lightning_freq.attacks.forward import predict
-from lightning_freq.commands.eval_data import labelled_images
+from lightning_freq.commands.eval_data import evaluation_data
 from lightning_freq.commands.inputs import crop_for, prepare_model
 from lightning_freq.data.batch_source import StoredImages
 from lightning_freq.data.batches import CroppedImages
@@ -57,7 +57,7 @@ def main() -> None:
     config, device = load_config(*arguments.settings), torch.device(arguments.device)
     model = prepare_model(config, device)
     spec = model.spec
-    config, images = labelled_images(config, spec)
+    config, images, _ = evaluation_data(config, model)
     images = images.subset(config.data.seed, config.eval.limit)
     if len(images) < 2 * arguments.images:
         parser.error(f"{len(images):,} images are too few to search {arguments.images:,} of them")
@@ -71,16 +71,16 @@ def main() -> None:
     ours, every_bin = Search(size, spec.outputs), Search(size, spec.outputs, beam=spec.size**2)
     rows = []
     for method, start in (("coarse to fine", ours), ("bin by bin", every_bin)):
-        search = finished(start, model, spec.mean, *seen)
+        search = finished(start, model, spec.fill_for(), *seen)
         passes = sum(1 + level.cells.shape[1] for level in search.levels)
         for percent in PERCENTS:
             maps: dict[int, Band] = {c: ArrayMask.of(search.map(c, percent / 100)) for c in classes}
             row = {"map %": percent, "method": method, "passes": passes}
-            rows.append(row | quality(maps, model, spec.mean, *unseen))
+            rows.append(row | quality(maps, model, spec.fill_for(), *unseen))
             if start is ours:
                 shuffled = {c: Band.parse(f"{band}_random{c}") for c, band in maps.items()}
                 row |= {"method": "random", "passes": 0}
-                rows.append(row | quality(shuffled, model, spec.mean, *unseen))
+                rows.append(row | quality(shuffled, model, spec.fill_for(), *unseen))
     print(f"{spec.name}: searched on {len(seen[1]):,} images, and tested on {len(unseen[1]):,}.")
     print_table(pd.DataFrame(rows).sort_values(["map %", "method"]))
 

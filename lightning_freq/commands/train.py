@@ -50,10 +50,11 @@ from lightning_freq.store.records import RecordInfo, StoredRecords
 from lightning_freq.store.run_folder import RunFolder
 from lightning_freq.training.callback import BandEvaluation
 from lightning_freq.training.config import one_objective, recipe_of
-from lightning_freq.training.ideas import check_bands
+from lightning_freq.training.ideas import Given, Ideas, check_bands
 from lightning_freq.training.logging import RunLogger, RunProgress
 from lightning_freq.training.module import BandModule
-from lightning_freq.training.resume import Resuming, RunCheckpointIO
+from lightning_freq.training.resume import ExactResume, RunCheckpointIO, seed_generators
+from lightning_freq.training.user_objects import digest_of
 
 DEFAULT_MODEL = "mobilenetv1_100"
 
@@ -62,17 +63,38 @@ def train(
     config: Config,
     callbacks: Callback | Sequence[Callback] = (),
     logger: Logger | Sequence[Logger] | None = None,
+    *,
+    augment: Given | Sequence[Given] = (),
+    objective: Given | None = None,
+    module: type[BandModule] = BandModule,
 ) -> pd.DataFrame:
-    """Train until the run is finished, from wherever its folder left off. Returns its results.
+    """Train until the run is finished, from wherever its folder left off, and write its report.
 
-    `callbacks` and `logger` are Lightning's, and join the run's own.
+    Args:
+        config: The settings, from `load_config`.
+        callbacks: Lightning callbacks, which join the run's own.
+        logger: Lightning loggers, which get all that the run logs.
+        augment: Augmentations that follow those of `train.augment`. Each is a name, or a callable
+            `(pixels, labels) -> (pixels, labels)`.
+        objective: In the place of `train.objective`: a name, or a callable
+            `(model, batch) -> loss`.
+        module: A subclass of `BandModule` to train. It is called with `BandModule`'s arguments.
+
+    Returns:
+        The last epoch's results, with a row for each condition.
+
+    Example:
+        >>> from lightning_freq import load_config
+        >>> def darken(pixels, labels):
+        ...     return 0.5 * pixels, labels
+        >>> train(load_config("band=lp8", files=["cifar10"]), augment=darken)  # doctest: +SKIP
     """
-    parts = UserParts.of(callbacks, logger)
+    parts = UserParts.of(config.train, callbacks, logger, augment, objective, module)
     with launched(config.trainer) as cluster:
         config = _with_defaults(config)
         folder = RunFolder(str(config.out))
         parts.keep_out_of(folder.checkpoints.last.parent)
-        data = ranks.on_every(lambda: _checked_data(config, cluster))
+        data = ranks.on_every(lambda: _checked_data(config, cluster, parts))
         identity = ranks.on_every(lambda: _identity(config, data, parts))
         with claimed(folder, identity) as listed:
             checkpoint = ranks.on_first(lambda: _to_resume(folder, identity))
@@ -98,6 +120,8 @@ def _default_out(config: Config) -> str:
     name = config.model.name
     model = loader_for(name).short_name() if name else "finetuned"
     parts = [data_name(config.data), model, config.band]
+    ideas = filter(None, [*config.train.augment, config.train.objective])
+    parts += [name.rpartition(".py:")[2] for name in ideas]
     if config.seed:
         parts.append(f"seed{config.seed}")
     if config.data.seed:
@@ -107,8 +131,13 @@ def _default_out(config: Config) -> str:
 
 def _identity(config: Config, data: BandDataModule, parts: UserParts) -> RunIdentity:
     train, val = data.splits
+    subclass = None
+    if parts.module is not BandModule:
+        subclass = f"{parts.module.__name__} {digest_of(parts.module)}"
     found = {
         **fingerprint(config.model),
+        **Ideas(parts.augment, parts.objective).fingerprint(),
+        "the module": subclass,
         "model.checkpoint": "given" if config.model.checkpoint else None,
         "the averaging callback": parts.averaging,
         "classes": list(data.classes),
@@ -167,7 +196,7 @@ def _check_starting_weights(file: str | None, folder: RunFolder) -> None:
             raise InputError(f"model.checkpoint={file}: no such run or file of weights.")
 
 
-def _checked_data(config: Config, cluster: Cluster) -> BandDataModule:
+def _checked_data(config: Config, cluster: Cluster, parts: UserParts) -> BandDataModule:
     """The data module, after every check that would otherwise fail an epoch later."""
     recipe = config.train
     if recipe.random_bands and config.band != "full":
@@ -187,8 +216,8 @@ def _checked_data(config: Config, cluster: Cluster) -> BandDataModule:
     training_conditions(
         data.band, (data.size, data.size), config.eval, config.attack, config.seed, radius
     )
-    objective = one_objective(recipe.objective, recipe.adversarial)
-    check_bands(recipe.augment, objective, data.band, data.size)
+    objective = one_objective(parts.objective, recipe.adversarial)
+    check_bands(Ideas(parts.augment, objective), data.band, data.size)
     accumulation(data.batch_size, cluster.world_size, config.trainer.accumulate_grad_batches)
     data.val_limit = config.eval.limit
     return data
@@ -204,7 +233,7 @@ def _fit(
 ) -> None:
     config = identity.config
     folder = RunFolder(str(config.out))
-    module = ranks.on_every(lambda: _make_module(config, cluster, data, checkpoint))
+    module = ranks.on_every(lambda: _make_module(config, cluster, data, checkpoint, parts))
     name, precision = module.classifier.spec.name, config.trainer.precision
     evaluation = BandEvaluation(attack=config.attack, seed=config.seed, **asdict(config.eval))
     evaluation.folder = folder
@@ -226,7 +255,7 @@ def _fit(
         ranks.on_first(lambda: logger.rewind(checkpoint["metric_rows"] if checkpoint else 0))
         io = RunCheckpointIO(folder, checkpoint)
         own = [
-            Resuming(io, logger, data, asdict(config)),
+            ExactResume(io, logger, data, asdict(config)),
             RecordSeen(seen.for_checkpoint()),
             evaluation,
             RunProgress(data, evaluation),
@@ -273,7 +302,11 @@ def _leave_out_seen(
 
 
 def _make_module(
-    config: Config, cluster: Cluster, data: BandDataModule, checkpoint: Checkpoint | None
+    config: Config,
+    cluster: Cluster,
+    data: BandDataModule,
+    checkpoint: Checkpoint | None,
+    parts: UserParts,
 ) -> BandModule:
     torch.manual_seed(config.seed)
     if checkpoint:
@@ -283,5 +316,10 @@ def _make_module(
     if config.trainer.sync_batchnorm and cluster.world_size > 1:
         # Not Lightning's conversion, which drops the activation inside timm's BatchNorm layers.
         classifier.backbone = convert_sync_batchnorm(classifier.backbone)
-    recipe = recipe_of(asdict(config.train))
-    return BandModule(classifier, data.band, compile=config.trainer.compile, **recipe).train()
+    recipe = recipe_of(asdict(config.train)) | {
+        "augment": parts.augment,
+        "objective": parts.objective,
+    }
+    # So that a user's code draws the same as it is built, whether the run is new or resumed.
+    seed_generators(config.seed, 0, 0, 0, 1)
+    return parts.module(classifier.train(), data.band, compile=config.trainer.compile, **recipe)

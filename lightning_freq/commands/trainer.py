@@ -23,17 +23,50 @@ from lightning_freq.config import Config
 from lightning_freq.distributed.config import accumulation, training_precision
 from lightning_freq.distributed.launch import Cluster
 from lightning_freq.errors import InputError
+from lightning_freq.training.config import TrainConfig
+from lightning_freq.training.ideas import Given, listed
+from lightning_freq.training.module import BandModule
 
 _ONLY_WATCHING = (Checkpoint, DeviceStatsMonitor, LearningRateMonitor, ModelSummary, ProgressBar)
 
 
 class UserParts(NamedTuple):
+    """The Python objects that `train` was given. The two ideas include those of the settings."""
+
     callbacks: list[Callback]
     loggers: list[Logger]
+    augment: list[Given]
+    objective: Given | None
+    module: type[BandModule]
 
     @classmethod
-    def of(cls, callbacks: Any, loggers: Any) -> "UserParts":
-        return cls(_listed("callbacks", callbacks, Callback), _listed("logger", loggers, Logger))
+    def of(
+        cls,
+        recipe: TrainConfig,
+        callbacks: Any,
+        loggers: Any,
+        augment: Any,
+        objective: Any,
+        module: Any,
+    ) -> "UserParts":
+        if not (isinstance(module, type) and issubclass(module, BandModule)):
+            raise InputError(f"module={module!r}: expected a subclass of BandModule.")
+        if module.forward is not BandModule.forward:
+            raise InputError(
+                f"{module.__name__} has its own forward, which a later evaluation of the run would "
+                "leave out. Put that change in the network, as model.name=FILE.py:FACTORY."
+            )
+        if objective is not None and recipe.objective is not None:
+            raise InputError(
+                "objective= and train.objective are both given. Leave one of them out."
+            )
+        return cls(
+            _listed("callbacks", callbacks, Callback),
+            _listed("logger", loggers, Logger),
+            [*recipe.augment, *listed(augment)],
+            recipe.objective if objective is None else objective,
+            module,
+        )
 
     @property
     def acting(self) -> list[Callback]:
@@ -101,8 +134,8 @@ def make_trainer(
         enable_checkpointing=parts.has(Checkpoint),
         enable_progress_bar=parts.has(ProgressBar),
         enable_model_summary=False,
-        # BandEvaluation measures these images anyway. Only a user's callback can need the loop.
-        limit_val_batches=1.0 if parts.callbacks else 0,
+        # BandEvaluation measures these images anyway. Only a user's code can need the loop.
+        limit_val_batches=1.0 if parts.callbacks or parts.module is not BandModule else 0,
         num_sanity_val_steps=0,
     )
 

@@ -74,86 +74,56 @@ def _built_in(name: str, role: str, **offered: Any) -> Any:
         ) from error
 
 
-def fingerprint(augment: Sequence[Given], objective: Given | None) -> dict[str, Any]:
-    """What decides a run's weights about its ideas, without running any code or naming a path."""
-    augmentations = [Idea(given, AUGMENTATION) for given in augment]
-    objectives = [Idea(objective, OBJECTIVE)] if objective is not None else []
-    digests = [digest for idea in augmentations + objectives if (digest := idea.digest())]
-    return {
-        "train.augment": [idea.identity for idea in augmentations],
-        "train.objective": objectives[0].identity if objectives else None,
-        "the code of the augmentations and the objective": " ".join(digests) or None,
-    }
-
-
-def check_bands(augment: Sequence[Given], objective: Given | None, band: Band, size: int) -> None:
-    """Refuse a built-in whose band is of no use at this size, or beside this training band."""
-    for idea in Ideas(augment, objective).all:
-        if idea.identity == idea.name and not idea.name.startswith(_PYTHON):
-            made = _built_in(idea.name, idea.role, num_classes=2, fill=0.0)
-            made = getattr(made, "adversary", made)
-            if isinstance(made, Adversarial):
-                made.attack(band, size, size)
-            elif hasattr(made, "band"):
-                Band.parse(made.band).check(size, size)
-
-
 class Idea(nn.Module):
-    """One augmentation or objective. If it is a module, it is moved, trained and saved."""
+    """One augmentation or objective. If that is a module, it is moved, trained and saved."""
 
     def __init__(self, given: Given, role: str) -> None:
         super().__init__()
-        if not (isinstance(given, str) or callable(given)) or inspect.isclass(given):
+        self.role, self.was_called = role, False
+        self.function: Any = None
+        self._variables: Variables | None = None
+        self._to_restore: Mapping[str, bytes | None] = {}
+        self._built_for = 0
+        if isinstance(given, str):
+            self.name = given if given.startswith(_PYTHON) else checked_name(given, role)
+        elif callable(given) and not inspect.isclass(given):
+            named = getattr(given, "func", given)
+            self.name = _PYTHON + getattr(named, "__name__", type(named).__name__)
+            self.function, self._variables = given, Variables(given)
+        else:
             raise InputError(
                 f"{role} {given!r}: expected a name, a function, or an instance of a class."
             )
-        if isinstance(given, str) and not given.startswith(_PYTHON):
-            given = checked_name(given, role)
-        self.role = role
-        self._given = (given,)  # In a tuple, so that a module is registered once, by `build`.
-        self.name = given if isinstance(given, str) else _PYTHON + _name_of(given)
         self.identity = self.name.rpartition(".py:")[2]
         """The name without a file's path."""
-        self._function: tuple[Callable[..., Any], ...] = ()
-        self._built_for: int | None = None
-        self._variables: Variables | None = None
-        self._to_restore: Mapping[str, bytes | None] = {}
-        self.was_called = False
+        self.is_built_in = not (is_factory(self.name) or self.name.startswith(_PYTHON))
+        self.is_only_named = isinstance(given, UntrustedName) or (
+            isinstance(given, str) and given.startswith(_PYTHON)
+        )
+        """Whether it is code that a checkpoint names, which must be given again to be run."""
 
     def __str__(self) -> str:
         return f'the {self.role} "{self.name.removeprefix(_PYTHON)}"'
 
-    @property
-    def is_only_named(self) -> bool:
-        """Whether it is code that a checkpoint names, which must be given again to be run."""
-        (given,) = self._given
-        is_python = isinstance(given, str) and given.startswith(_PYTHON)
-        return is_python or isinstance(given, UntrustedName)
-
-    def digest(self) -> str | None:
-        (given,) = self._given
-        if not isinstance(given, str):
-            return digest_of(given)
-        return Factory(given, self.role).digest() if is_factory(given) else None
+    def digest(self) -> str:
+        if is_factory(self.name):
+            return Factory(self.name, self.role).digest()
+        return digest_of(self.function)
 
     def build(self, spec: ModelSpec) -> None:
-        """Make the callable for this model. A user's is made again only for other outputs."""
-        (given,) = self._given
-        if not isinstance(given, str):
-            if not self._function:
-                self._adopt(given)
-        elif not is_factory(given):
+        """Make the callable of a name. A user's is made again only for other outputs."""
+        if self.is_built_in:
             offered = {"num_classes": spec.outputs, "fill": spec.fill_for()}
-            self._function = (_built_in(given, self.role, **offered),)
-        elif spec.outputs and spec.outputs != self._built_for:
-            self._adopt(self._from_file(given, spec.outputs))
-            self._built_for = spec.outputs
+            self.function = _built_in(self.name, self.role, **offered)
+        elif is_factory(self.name) and spec.outputs != self._built_for and not self.is_only_named:
+            self.function, self._built_for = self._from_file(spec.outputs), spec.outputs
+            self._variables = Variables(self.function)
 
-    def forward(self, *arguments: Any) -> Any:
-        if self._to_restore and self._variables is not None:
-            self._variables.restore(self._to_restore, _device_of(arguments))
+    def forward(self, *arguments: Any, device: torch.device) -> Any:
+        if self._to_restore and self._variables:
+            self._variables.restore(self._to_restore, device)
         self._to_restore, self.was_called = {}, True
-        return self._function[0](*arguments)
+        return self.function(*arguments)
 
     def changed_variables(self) -> Mapping[str, bytes | None]:
         return self._to_restore or (self._variables.changed() if self._variables else {})
@@ -172,12 +142,22 @@ class Idea(nn.Module):
                 "of torch, NumPy or Python, which `train` seeds for each step."
             )
 
-    def check_trained(self, trained: set[int]) -> None:
-        """Refuse weights that would get gradients, and are not among the `trained` ones."""
-        for name, value in (self._variables.values() if self._variables else {}).items():
+    def check_first_step(self, module: nn.Module) -> None:
+        """Refuse an idea that the step left out, or whose weights `module` does not train."""
+        if not self.was_called:
+            raise InputError(
+                f"the training_step of {type(module).__name__} does not use {self}. Let it call "
+                "super().training_step(batch, batch_idx), or leave that out."
+            )
+        trained, held = (
+            set(module.parameters()),
+            self._variables.values() if self._variables else {},
+        )
+        for name, value in (held | {"self": getattr(self.function, "__self__", None)}).items():
             weights = value.parameters() if isinstance(value, nn.Module) else [value]
             if any(
-                isinstance(w, Tensor) and w.requires_grad and id(w) not in trained for w in weights
+                isinstance(w, nn.Parameter) and w.requires_grad and w not in trained
+                for w in weights
             ):
                 raise InputError(
                     f'{self} holds weights in "{name.rpartition(".")[2]}", which would not be '
@@ -185,15 +165,10 @@ class Idea(nn.Module):
                     "requires_grad_(False)."
                 )
 
-    def _adopt(self, function: Callable[..., Any]) -> None:
-        owner = getattr(function, "__self__", function)
-        self.own = owner if isinstance(owner, nn.Module) else None
-        self._function, self._variables = (function,), Variables(function)
-
-    def _from_file(self, name: str, num_classes: int) -> Any:
+    def _from_file(self, num_classes: int) -> Any:
         hint = f"FACTORY must be a class, or a function that returns the {self.role}."
         try:
-            function = Factory(name, self.role).build(offered={"num_classes": num_classes})
+            function = Factory(self.name, self.role).build(offered={"num_classes": num_classes})
         except InputError as error:
             if "missing a required" not in str(error):
                 raise
@@ -216,10 +191,14 @@ class Ideas(nn.Module):
     def all(self) -> list[Any]:
         return [*self.augmentations, self.objective] if self.objective else [*self.augmentations]
 
-    def names(self) -> dict[str, Any]:
-        """The keywords `augment` and `objective` as a checkpoint stores them, in plain text."""
-        augment = [str(idea.name) for idea in self.augmentations]
-        return {"augment": augment, "objective": self.objective and str(self.objective.name)}
+    def fingerprint(self) -> dict[str, Any]:
+        """Their part of a run's identity. It runs no code and names no path."""
+        digests = [idea.digest() for idea in self.all if not idea.is_built_in]
+        return {
+            "train.augment": [idea.identity for idea in self.augmentations],
+            "train.objective": self.objective and self.objective.identity,
+            "the code of your augmentations and objective": " ".join(digests) or None,
+        }
 
     def build(self, spec: ModelSpec, *, has_begun: bool = False) -> None:
         """Make the callables for this model. Once training `has_begun`, none may bring weights."""
@@ -227,29 +206,13 @@ class Ideas(nn.Module):
             return
         self._spec = spec
         for idea in self.all:
-            if not idea.is_only_named:
-                weights = [id(each) for each in idea.state_dict(keep_vars=True).values()]
-                idea.build(spec)
-                now = [id(each) for each in idea.state_dict(keep_vars=True).values()]
-                if has_begun and now != weights:
-                    raise InputError(
-                        f"{idea} has weights or buffers, so it must be built before training "
-                        f"begins. Give BandModule num_classes={spec.outputs}."
-                    )
-
-    def check_first_step(self, module: nn.Module) -> None:
-        """Refuse an idea that the step left out, or whose weights `module` does not train."""
-        for idea in self.all:
-            if not idea.was_called:
+            before = idea.function
+            idea.build(spec)
+            if has_begun and idea.function is not before and idea.state_dict():
                 raise InputError(
-                    f"the training_step of {type(module).__name__} does not use {idea}. Let it "
-                    "call super().training_step(batch, batch_idx), or leave that out."
+                    f"{idea} has weights or buffers, so it must be built before training begins. "
+                    f"Give BandModule num_classes={spec.outputs}."
                 )
-            idea.check_trained({id(weight) for weight in module.parameters()})
-
-    def check_resumable(self) -> None:
-        for idea in self.all:
-            idea.check_resumable(idea.changed_variables())
 
     def check_given(self) -> None:
         for idea in self.all:
@@ -266,7 +229,7 @@ class Ideas(nn.Module):
         pixels = pixels.to(torch.promote_types(pixels.dtype, torch.float32), copy=True)
         labels = labels.clone()
         for idea in self.augmentations:
-            pixels, labels = self._checked(idea, pixels, idea(pixels, labels))
+            pixels, labels = self._checked(idea, pixels, idea(pixels, labels, device=pixels.device))
         return pixels, labels
 
     def terms(self, model: TrainingModel, batch: TrainingBatch) -> Terms:
@@ -274,9 +237,9 @@ class Ideas(nn.Module):
         if self.objective is None:
             terms = {"loss": model.cross_entropy(model(batch.inputs), batch.labels)}
         else:
-            terms = _checked_terms(
-                self.objective, self.objective(model, batch), batch.inputs.device
-            )
+            device = batch.inputs.device
+            result = self.objective(model, batch, device=device)
+            terms = _checked_terms(self.objective, result, device)
         if "top1" not in terms and model.logits_of_inputs is not None:
             terms["top1"] = top1(model.logits_of_inputs, batch.labels)
         return terms
@@ -345,10 +308,12 @@ def _shown(value: Any) -> str:
     return f"a {type(value).__name__}"
 
 
-def _name_of(function: Any) -> str:
-    function = getattr(function, "func", function)
-    return str(getattr(function, "__name__", type(function).__name__))
-
-
-def _device_of(arguments: Sequence[Any]) -> torch.device:
-    return getattr(arguments[-1], "inputs", arguments[-1]).device
+def check_bands(ideas: Ideas, training_band: Band, size: int) -> None:
+    """Refuse a built-in whose band is of no use at this size, or beside this training band."""
+    for idea in (idea for idea in ideas.all if idea.is_built_in):
+        made = _built_in(idea.name, idea.role, num_classes=2, fill=0.0)
+        made = getattr(made, "adversary", made)
+        if isinstance(made, Adversarial):
+            made.attack(training_band, size, size)
+        elif hasattr(made, "band"):
+            Band.parse(made.band).check(size, size)

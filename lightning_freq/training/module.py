@@ -119,9 +119,10 @@ class BandModule(LightningModule):
         )
         self.ideas = Ideas(listed(augment), one_objective(objective, self.recipe.adversarial))
         self.ideas.build(self.classifier.spec)
-        names = self.ideas.names()
-        if objective is None:
-            names["objective"] = None
+        names = {
+            "augment": [str(idea.name) for idea in self.ideas.augmentations],
+            "objective": None if objective is None else str(self.ideas.all[-1].name),
+        }
         self.save_hyperparameters(recipe_of(asdict(self.recipe)) | names)
         use_backbone_keys(self)
         self.train_means, self.held_out_means = RunningMeans(), RunningMeans()
@@ -157,6 +158,7 @@ class BandModule(LightningModule):
         recipe = recipe_of(checkpoint.get("hyper_parameters") or checkpoint["config"]["train"])
         recipe = {key: as_untrusted(f"train.{key}", value) for key, value in recipe.items()}
         module = cls(from_checkpoint(checkpoint, model).train(), **recipe | settings)
+        module.classifier.source = path.resolve()
         join_extras(checkpoint, only=module.state_dict())
         module.load_state_dict(checkpoint["state_dict"], strict=False)
         return module.to(map_location)
@@ -244,7 +246,8 @@ class BandModule(LightningModule):
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
         if batch_idx == 0:
-            self.ideas.check_first_step(self)
+            for idea in self.ideas.all:
+                idea.check_first_step(self)
         # From Lightning, since a subclass's step may add to the loss.
         if isinstance(outputs, Mapping) and "loss" in outputs:
             self.train_means.add({"loss": outputs["loss"] * self.trainer.accumulate_grad_batches})
@@ -276,7 +279,7 @@ class BandModule(LightningModule):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint[VERSION_KEY] = FORMAT_VERSION
         checkpoint["model"] = asdict(self.classifier.spec)
-        named = f"{self.band} {self.recipe} {self.ideas.names()}"
+        named = " ".join([str(self.band), *(idea.name for idea in self.ideas.all)])
         checkpoint["masks"] = list(arrays_in(named).values())
         if variables := self.ideas.variables():
             checkpoint["idea_variables"] = variables

@@ -59,7 +59,7 @@ class RunCheckpointIO(TorchCheckpointIO):
         return checkpoint
 
 
-class Resuming(Callback):
+class ExactResume(Callback):
     """Saves the run, restores its position, and seeds each step.
 
     It saves at the start of the next batch or epoch, so that the checkpoint includes what all
@@ -108,7 +108,8 @@ class Resuming(Callback):
         self._part = (batch_idx + 1) % trainer.accumulate_grad_batches
         if self._is_first_batch:
             # Now, and not when the run has been stopped and is to be resumed.
-            ranks.on_every(pl_module.ideas.check_resumable)
+            ideas = pl_module.ideas.all
+            ranks.on_every(lambda: [one.check_resumable(one.changed_variables()) for one in ideas])
         self._is_first_batch = False
 
     def on_validation_start(self, trainer: Trainer, pl_module: Any) -> None:

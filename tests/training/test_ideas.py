@@ -200,11 +200,11 @@ def test_an_objectives_weights_are_trained_and_saved_beside_the_backbones():
     options = {"objective": "my.py:Tempered", "num_classes": 4, "lr": 20, "ema_decay": 0.5}
     module = BandModule(network := tiny.network(), **options)
     fit(module).save_checkpoint("own.ckpt")
-    scale = module.ideas.objective.own.scale
+    scale = module.ideas.objective.function.scale
     assert scale != 1
     assert torch.load("own.ckpt")["state_dict"].keys() == network.state_dict().keys()
     loaded = BandModule.load_from_checkpoint("own.ckpt", model=tiny.network(1), **options)
-    assert loaded.ideas.objective.own.scale == scale
+    assert loaded.ideas.objective.function.scale == scale
 
 
 @pytest.mark.parametrize("own", ["my.py:soften:1.0", lambda pixels, labels: (pixels, labels)])
