@@ -22,7 +22,8 @@ _MAX_ROWS = 60
 
 def print_comparison(*paths: Path, out: Path | None = None) -> None:
     """Each path is a run or a folder of runs. `out` gets the report, and its tables as files."""
-    if out is not None and _holds_a_report(RunFolder(out)):
+    folder = RunFolder(out) if out is not None else None
+    if folder and (is_run(folder.path) or folder.is_study):
         raise InputError(f"{out} holds a run or a study with a report. Give another --out.")
     runs, reasons = on_the_same_data(_open([path.expanduser() for path in paths]))
     if len(runs) < 2:
@@ -43,8 +44,7 @@ def print_comparison(*paths: Path, out: Path | None = None) -> None:
     print(f"Intervals: {what_intervals_cover(runs)}")
     shown = {figure.name for figure in figures}
     print_findings(finding for finding in findings if finding.figure in shown)
-    if out is not None:
-        folder = RunFolder(out)
+    if folder:
         title = f"Compared with {runs[0].name}"
         page = page_of_runs(title, runs, figures, findings, left_out(reasons))
         page.write(folder.report)
@@ -65,7 +65,3 @@ def _open(paths: Sequence[Path]) -> list[Run]:
     # Where all are seeds of one experiment, it is the seeds that are to be compared.
     experiments = with_seeds_pooled(runs)
     return experiments if len(experiments) > 1 else runs
-
-
-def _holds_a_report(folder: RunFolder) -> bool:
-    return is_run(folder.path) or (folder.path / "study.json").exists()

@@ -23,6 +23,7 @@ from lightning_freq.report.findings import (
 from lightning_freq.report.page import Figure, Finding, Page
 from lightning_freq.report.sections import sections_for
 from lightning_freq.report.sections.attacks import upper_bound
+from lightning_freq.results.folders import runs_below, with_seeds_pooled
 from lightning_freq.results.run import Run
 from lightning_freq.store.run_folder import RunFolder
 
@@ -74,8 +75,6 @@ def _findings(run: Run) -> Iterator[Finding]:
 
 def folder_page(path: Path) -> Page:
     """The runs in a folder and in the folders below it, side by side."""
-    from lightning_freq.results.folders import runs_below, with_seeds_pooled  # TEMPORARY
-
     runs = standard_first(with_seeds_pooled(runs_below(path)))
     # A folder may hold runs on other data, whose images only happen to have the same ids.
     alike, reasons = on_the_same_data(runs)

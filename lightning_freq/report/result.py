@@ -1,15 +1,13 @@
 """What `analyze` and `load_run` return: a run's tables, with its report on top."""
 
-import json
 import os
-import secrets
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
 import pandas as pd
 
-from lightning_freq.errors import InputError, quoted
+from lightning_freq.errors import InputError
 from lightning_freq.report import pictures
 from lightning_freq.report.findings import UNFINISHED, image_notes, is_unfinished
 from lightning_freq.report.page import Figure
@@ -20,15 +18,8 @@ from lightning_freq.report.tables import write_csv
 from lightning_freq.report.terminal import print_table
 from lightning_freq.results.corruptions import by_corruption
 from lightning_freq.results.run import Run
-from lightning_freq.store.files import FORMAT_VERSION, write_text
 from lightning_freq.store.records import Records
 from lightning_freq.store.run_folder import RunFolder
-
-_RUN_FILES = (
-    *("run.json", "study.json", "config.yaml", "records.parquet", "parts", "checkpoints"),
-    *("budgets.csv", "metrics.csv", "report.html", "examples.png", "images.parquet"),
-)
-"""What a folder must not hold beside a saved result's tables, since it would be read as its own."""
 
 
 class Result(Run):
@@ -116,14 +107,17 @@ class Result(Run):
         Args:
             folder: The folder of the run that this is the result of.
         """
-        for name, table in self._files().items():
+        files = {"results.csv": self.results, "classes.csv": self.classes}
+        for section in sections_for([self]):
+            files |= {name: table for name, table in section.files(self).items() if len(table)}
+        for name, table in files.items():
             write_csv(table, folder.path / name)
 
     def save(self, folder: Path | str) -> Path:
-        """Store it as a run that `load_run`, `report` and `compare` open. It replaces no file.
+        """Store it as a run that `load_run`, `report` and `compare` open.
 
         Args:
-            folder: A new folder, or one without a run's files.
+            folder: A folder without a run. A file of yours that is in the way is moved aside.
 
         Returns:
             The folder.
@@ -134,20 +128,12 @@ class Result(Run):
         if is_unfinished(self):
             info = replace(records.info, warnings=[*records.info.warnings, UNFINISHED])
             records = replace(records, info=info)
-        if _holds(target, records):
-            return target.path
-        tables = self._files()
-        _check_free(target.path, [*tables, *_RUN_FILES])
-        with target.locked():
-            _check_free(target.path, [*tables, *_RUN_FILES])
-            records.write(target.records)
-            for name, table in tables.items():
-                write_csv(table, target.path / name)
-            if (picture := self.picture) is not None:
-                pictures.save(picture, target.examples)
-            manifest = {"format_version": FORMAT_VERSION, "id": secrets.token_hex(6)}
-            manifest |= {"finished": True, "identity": {"command": "analyze"}, "launches": []}
-            write_text(target.manifest, json.dumps(manifest, indent=2) + "\n")
+        if not _holds(target, records):
+            with target.saving():
+                records.write(target.records)
+                self.write_tables(target)
+                if (picture := self.picture) is not None:
+                    pictures.save(picture, target.examples)
             run_page(target.path).write(target.report)
         return target.path
 
@@ -161,12 +147,6 @@ class Result(Run):
     def _terminal_tables(self) -> list[pd.DataFrame]:
         tables = [table for section in sections_for([self]) for table in section.terminal(self)]
         return [table for table in tables if len(table)]
-
-    def _files(self) -> dict[str, pd.DataFrame]:
-        files = {"results.csv": self.results, "classes.csv": self.classes}
-        for section in sections_for([self]):
-            files |= {name: table for name, table in section.files(self).items() if len(table)}
-        return files
 
 
 def load_run(folder: str | os.PathLike[str]) -> Result:
@@ -208,13 +188,3 @@ def _holds(folder: RunFolder, records: Records) -> bool:
     stored = Records.read(folder.records)
     is_same_run = (stored.info.model, stored.info.data) == (records.info.model, records.info.data)
     return is_same_run and stored.frame().equals(records.frame())
-
-
-def _check_free(path: Path, names: list[str]) -> None:
-    if path.exists() and not path.is_dir():
-        raise InputError(f"{path} is a file. Give a new folder to save the result in.")
-    if taken := [name for name in dict.fromkeys(names) if (path / name).exists()]:
-        raise InputError(
-            f"{path} already holds {quoted(taken, 3)}, and saving replaces nothing. "
-            "Give a new folder."
-        )

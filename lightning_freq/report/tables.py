@@ -143,10 +143,3 @@ def for_reading(rows: pd.DataFrame, columns: dict[str, Any], runs: Sized = ()) -
     first = {"run": rows["run"]} if "run" in rows and len(runs) != 1 else {}
     last = {"seeds": rows["seeds"].fillna(1).astype(int)} if "seeds" in rows else {}
     return without_empty_columns(pd.DataFrame(first | columns | last))
-
-
-# TEMPORARY
-def write_results(folder: Any, records: Any, results: Any) -> None:
-    from lightning_freq.report.result import Result
-
-    Result(records).write_tables(folder)

@@ -62,13 +62,6 @@ def print_table(frame: pd.DataFrame) -> None:
     Console(file=sys.stdout, width=1000).print(table)
 
 
-def print_results(results: pd.DataFrame) -> None:  # TEMPORARY
-    from lightning_freq.report.sections.attacks import attack_table
-
-    print_table(results[results["family"] == "clean"][["band", "images", "top1"]])
-    print_table(attack_table(results[results["family"] == "attack"]))
-
-
 def print_findings(sentences: Iterable[object]) -> None:
     """One to a line, unwrapped, so that a setting in one can be copied."""
     for sentence in sentences:

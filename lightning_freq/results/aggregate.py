@@ -325,8 +325,3 @@ def _note(key: Key, attempted: pd.DataFrame, size: tuple[int, int]) -> str:
     if is_filtered and not Band.parse(key.band).overlaps(Band.parse(key.attack_band), *size):
         return UNCHANGED
     return ""
-
-
-# TEMPORARY
-def summarise(records: AnyRecords) -> pd.DataFrame:
-    return Summary(records).results

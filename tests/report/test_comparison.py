@@ -3,32 +3,39 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-import yaml
 
 from lightning_freq import InputError, ResultWarning
 from lightning_freq.cli import main
 from lightning_freq.commands.compare import print_comparison
 from lightning_freq.report.report import folder_page, side_by_side
+from lightning_freq.store.files import FORMAT_VERSION
 from lightning_freq.store.identity import MEASURED, write_images
+from lightning_freq.store.run_folder import RunFolder
 from lightning_freq.studies.summary import redraw
 from tests.results.made_up import first, rows, run
 
 
-def store(name, right, *, command="train", parts=(), **settings):
+def store(name, right, *, seed=0, evaluates=None, **settings):
+    """A finished training, or an evaluation of the training in the folder `evaluates`."""
     folder = Path("runs", name)
-    run(rows(right), *parts).records.write(folder / "records.parquet")
-    manifest = {"format_version": 2, "finished": True, "identity": {"command": command}}
+    run(rows(right)).records.write(folder / "records.parquet")
+    identity = {"command": "eval" if evaluates else "train", "seed": seed, "train.limit": None}
+    manifest = {
+        "format_version": FORMAT_VERSION,
+        "finished": True,
+        "identity": identity | settings,
+        "content": {},
+        "launches": [{"measuring": {}, "callbacks": []}],
+        "training": evaluates and RunFolder(evaluates).replicate,
+    }
     (folder / "run.json").write_text(json.dumps(manifest))
-    (folder / "config.yaml").write_text(yaml.safe_dump({"seed": 0, "out": name} | settings))
     return folder
 
 
 def test_a_folder_pools_only_runs_that_differ_in_their_seed():
     for seed, count in enumerate([100, 110, 120]):
         trained = store(f"a-seed{seed}", first(count), seed=seed)
-        store(
-            f"b-seed{seed}", first(count - 50), command="eval", model={"checkpoint": str(trained)}
-        )
+        store(f"b-seed{seed}", first(count - 50), evaluates=trained)
     store("longer", first(190), seed=3, train={"epochs": 2})
     page = folder_page(Path("runs"))
     table = next(figure for figure in page.figures if figure.name == "bands").numbers
@@ -71,17 +78,16 @@ def test_compare_names_the_run_that_shares_no_image():
 
 
 @pytest.mark.parametrize("name", ["report.html", "export/bands.csv"])
-def test_a_report_replaces_its_own_files_and_never_the_users(name):
+def test_a_report_replaces_its_own_files_and_moves_the_users_aside(name):
     store("a", first(100))
     mine = Path("runs", name)
     mine.parent.mkdir(exist_ok=True)
     mine.write_text("mine")
-    with pytest.raises(InputError, match="not written by"):
-        redraw(Path("runs"), export=True)
-    assert mine.read_text() == "mine"
-    mine.unlink()
     for _ in range(2):
         redraw(Path("runs"), export=True)
+    files = [path for path in Path("runs").rglob("*") if path.is_file()]
+    assert [path.read_bytes() for path in files].count(b"mine") == 1
+    assert mine.read_bytes() != b"mine"
 
 
 def model(name, right, **info):

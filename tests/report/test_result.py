@@ -34,11 +34,10 @@ def test_a_saved_result_opens_with_the_same_tables_and_picture():
 
 
 @pytest.mark.parametrize("name", ["report.html", "results.csv", "metrics.csv", "config.yaml"])
-def test_saving_replaces_no_file_of_the_users(name):
+def test_saving_loses_no_file_of_the_users(name):
     Path(name).write_text("mine")
-    with pytest.raises(InputError, match=name):
-        small().save(".")
-    assert [(path.name, path.read_text()) for path in Path().iterdir()] == [(name, "mine")]
+    assert load_run(small().save(".")).results["correct"][0] == 150
+    assert b"mine" in [path.read_bytes() for path in Path().rglob("*") if path.is_file()]
 
 
 def test_saving_twice_is_harmless_and_another_result_is_refused():
