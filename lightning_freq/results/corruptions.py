@@ -82,7 +82,7 @@ def image_accuracy(run: Run, *corruptions: str) -> pd.DataFrame:
     keys = keys_of(rows[rows["attack"].isin(corruptions or averaged(run))])
     if not keys:
         return pd.DataFrame()
-    return pd.concat(map(run.correct, keys)).groupby(level=0).mean()
+    return sum(map(run.correct, keys)) / len(keys)
 
 
 def mean_error(run: Run, *corruptions: str) -> Estimate:
@@ -101,10 +101,10 @@ def mce(run: Run) -> Estimate | None:
 
 
 def _mean(scores: pd.DataFrame) -> Estimate:
-    """Of scores in [0, 1]."""
-    found = mean_score(scores)
+    """Of scores in [0, 1]. Spread over [−1, 1], their interval leans to neither end."""
+    found = mean_score(2 * scores - 1)
     assert found is not None
-    return found.change._replace(low=max(0.0, found.change.low))
+    return Estimate(*((end + 1) / 2 for end in found.change))
 
 
 def spectra(run: Run) -> pd.DataFrame:
