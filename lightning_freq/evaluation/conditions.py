@@ -22,7 +22,6 @@ MAX_CONDITIONS = 10_000
 TRAINING_ATTACK_LIMIT = 500
 PAPER_SIDE = 224
 _DEFAULT_NAMES = ("full", "lp10", "lp30", "lp65", "hp10", "hp30", "hp65", "bp0:120:15")
-DEFAULT_BANDS = parse_bands(_DEFAULT_NAMES)
 # Near the paper's size its own radii still cover the spectrum, and can be compared with its own.
 _NEAR_PAPER = range(128, 321)
 _RADII = re.compile(r"^(lp|hp|bp|bs)[\d.:-]+")

@@ -7,6 +7,7 @@ from lightning_freq.results.aggregate import TOP1
 from lightning_freq.results.keys import keys_of
 from lightning_freq.results.run import Run
 from lightning_freq.results.statistics import Estimate, mean_score
+from lightning_freq.spectral import Band
 from lightning_freq.spectral.energy import ring_of_bins
 
 CORRUPTION = "corruption"
@@ -123,8 +124,12 @@ def mean_frequencies(run: Run) -> pd.Series:
 
 
 def sensitivity(run: Run) -> pd.Series:
-    """The amplitude of a bin of the model's input gradient at each radius, up to a factor."""
+    """The amplitude of the model's input gradient at each radius, up to a factor.
+
+    The gradient is recorded after the model's filter, and a corruption comes before it.
+    """
     last = run.gradients[run.gradients["epoch"] == run.gradients["epoch"].max()]
-    bins = np.bincount(ring_of_bins(*run.info.size)[0].numpy().ravel())
     shares = last.set_index("radius")["share"]
-    return (shares / bins[: len(shares)]) ** 0.5
+    rings = ring_of_bins(*run.info.size)[0].numpy().ravel()
+    gains = Band.parse(run.info.band).mask(*run.info.size).double().numpy().ravel()
+    return (shares * (np.bincount(rings, gains**2) / np.bincount(rings) ** 2)[: len(shares)]) ** 0.5

@@ -196,10 +196,30 @@ class Band(ABC):
 
 
 @dataclass(frozen=True)
-class Complement(Band):
-    """`not_NAME`: what a band leaves, where that has no name of its own."""
+class Derived(Band):
+    """A band that is made from another, and is like it unless it says otherwise."""
 
     band: Band
+
+    @property
+    def mean_gain(self) -> float:
+        return self.band.mean_gain
+
+    @property
+    def is_projection(self) -> bool:
+        return self.band.is_projection
+
+    @property
+    def radius(self) -> float:
+        return self.band.radius if self.series else math.nan
+
+    def domain(self, height: int, width: int) -> Tensor:
+        return self.band.domain(height, width)
+
+
+@dataclass(frozen=True)
+class Complement(Derived):
+    """`not_NAME`: what a band leaves, where that has no name of its own."""
 
     def __str__(self) -> str:
         return f"not_{self.band}"
@@ -211,9 +231,6 @@ class Complement(Band):
         gains = self.band.mask(height, width)
         return ~gains if self.is_projection else 1 - gains
 
-    def domain(self, height: int, width: int) -> Tensor:
-        return self.band.domain(height, width)
-
     @property
     def mean_gain(self) -> float:
         return 1 - self.band.mean_gain
@@ -221,10 +238,6 @@ class Complement(Band):
     @property
     def sort_key(self) -> SortKey:
         return (*self.band.sort_key, 1)
-
-    @property
-    def is_projection(self) -> bool:
-        return self.band.is_projection
 
 
 def number(value: float) -> str:

@@ -10,7 +10,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from lightning_freq.spectral.band import Band, SortKey, suffix
+from lightning_freq.spectral.band import Band, Derived, SortKey, suffix
 from lightning_freq.spectral.masks import FULL
 
 
@@ -47,13 +47,11 @@ def _responses(
 
 
 @dataclass(frozen=True)
-class Periodic(Band):
+class Periodic(Derived):
     """`hp30_periodic`: the band of the periodic part. The smooth part goes with DC, whole.
 
     It is linear, but no mask describes it. `mask` gives the gains on the periodic part.
     """
-
-    band: Band
 
     def __str__(self) -> str:
         return f"{self.band}_periodic"
@@ -69,10 +67,6 @@ class Periodic(Band):
         return self.band
 
     @property
-    def mean_gain(self) -> float:
-        return self.band.mean_gain
-
-    @property
     def sort_key(self) -> SortKey:
         return 6, *self.band.sort_key
 
@@ -83,10 +77,6 @@ class Periodic(Band):
     @property
     def series(self) -> str | None:
         return self.band.series and f"{self.band.series}, periodic"
-
-    @property
-    def radius(self) -> float:
-        return self.band.radius
 
 
 @suffix("periodic")

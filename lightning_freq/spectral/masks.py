@@ -11,6 +11,7 @@ from lightning_freq.spectral.band import (
     NUMBER,
     BadName,
     Band,
+    Derived,
     SortKey,
     base,
     frequencies,
@@ -139,23 +140,23 @@ def _of_disc(band: Band) -> Band:
 
 
 @dataclass(frozen=True)
-class SmoothRing(Band):
+class SmoothRing(Derived):
     """`lp30_gauss` or `hp8_butter2`: the difference of the low-passes at a ring's two edges."""
 
-    ring: Ring
+    band: Ring
     order: int | None = None
     """The Butterworth order n, or None for Gaussian edges."""
 
     def __str__(self) -> str:
-        return f"{self.ring}_butter{self.order}" if self.order else f"{self.ring}_gauss"
+        return f"{self.band}_butter{self.order}" if self.order else f"{self.band}_gauss"
 
     def __invert__(self) -> Band:
-        return FULL if ~self.ring == FULL else replace(self, ring=~self.ring)
+        return FULL if ~self.band == FULL else replace(self, band=~self.band)
 
     def mask(self, height: int, width: int) -> Tensor:
         squared = squared_radius(height, width).double()
-        inside = self._low_pass(squared, self.ring.high) - self._low_pass(squared, self.ring.low)
-        return 1 - inside if self.ring.kind == "bs" else inside
+        inside = self._low_pass(squared, self.band.high) - self._low_pass(squared, self.band.low)
+        return 1 - inside if self.band.kind == "bs" else inside
 
     def _low_pass(self, squared: Tensor, cutoff: float) -> Tensor:
         """2^(−(r/c)²), or 1 / (1 + (r/c)^(2n)). Both are ½ at the cut-off c."""
@@ -165,12 +166,8 @@ class SmoothRing(Band):
         return 1 / (1 + ratio**self.order) if self.order else torch.exp2(-ratio)
 
     @property
-    def mean_gain(self) -> float:
-        return self.ring.mean_gain
-
-    @property
     def sort_key(self) -> SortKey:
-        return 1, self.order or 0, *self.ring.sort_key
+        return 1, self.order or 0, *self.band.sort_key
 
     @property
     def is_projection(self) -> bool:
@@ -179,11 +176,7 @@ class SmoothRing(Band):
     @property
     def series(self) -> str:
         edge = f"Butterworth {self.order}" if self.order else "Gaussian"
-        return f"{self.ring.series}, {edge}"
-
-    @property
-    def radius(self) -> float:
-        return self.ring.radius
+        return f"{self.band.series}, {edge}"
 
 
 @suffix(r"gauss|butter([1-9]\d?)")
@@ -194,13 +187,12 @@ def _smooth(band: Band, order: str | None) -> Band:
 
 
 @dataclass(frozen=True)
-class Wedge(Band):
+class Wedge(Derived):
     """`bp15-30_or0-45`: the bins with `start` ≤ atan2(ky, kx) mod 180° < `stop`, and never DC.
 
     A range with `start` above `stop` wraps through 180°.
     """
 
-    band: Band
     start: float
     stop: float
 
@@ -226,17 +218,9 @@ class Wedge(Band):
         return 2, *self.band.sort_key, self.start, self.stop
 
     @property
-    def is_projection(self) -> bool:
-        return self.band.is_projection
-
-    @property
     def series(self) -> str | None:
         series = self.band.series
         return series and f"{series}, {number(self.start)}° to {number(self.stop)}°"
-
-    @property
-    def radius(self) -> float:
-        return self.band.radius
 
     @property
     def reach(self) -> float:
@@ -256,13 +240,12 @@ def _wedge_of_every_radius(start: str, stop: str) -> Band:
 
 
 @dataclass(frozen=True)
-class RandomMask(Band):
+class RandomMask(Derived):
     """`lp30_random0`: the band's gains, shuffled over the bins of its domain with seed 0.
 
     DC stays in place, so the control keeps the mean exactly if the band does.
     """
 
-    band: Band
     seed: int
 
     def __str__(self) -> str:
@@ -286,16 +269,8 @@ class RandomMask(Band):
         return shuffled[pairs]
 
     @property
-    def mean_gain(self) -> float:
-        return self.band.mean_gain
-
-    @property
     def sort_key(self) -> SortKey:
         return 4, *self.band.sort_key, self.seed
-
-    @property
-    def is_projection(self) -> bool:
-        return self.band.is_projection
 
 
 @suffix(r"random(\d{1,9})")

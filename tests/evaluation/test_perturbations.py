@@ -178,8 +178,8 @@ class Shift(Perturbation):
 
     family = "shift"
 
-    def apply(self, batch):
-        return Perturbed(batch.pixels + self.amount, {"mean": batch.pixels.mean((1, 2, 3))})
+    def apply(self, given):
+        return Perturbed(given.pixels + self.amount, {"mean": given.pixels.mean((1, 2, 3))})
 
 
 def test_a_users_own_perturbation_is_measured_and_stored_as_text():

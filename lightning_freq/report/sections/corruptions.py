@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 
-import altair as alt
 import pandas as pd
 
 from lightning_freq.report import charts
@@ -107,6 +106,9 @@ def gain_figure(runs: Sequence[Run]) -> Figure | None:
     if table.empty:
         return None
     table.insert(2, "mean_frequency", table[CORRUPTION].map(mean_frequencies(baseline)))
+    table = table.sort_values("mean_frequency", kind="stable", ignore_index=True)
+    table["place"] = list(map(_with_frequency, table[CORRUPTION], table["mean_frequency"]))
+    axis = "corruption, by rising mean frequency (cycles per image)"
     return Figure(
         "corruptions-gain",
         "Gain against each corruption's frequency",
@@ -114,12 +116,16 @@ def gain_figure(runs: Sequence[Run]) -> Figure | None:
         "with its 95% interval. A slope means that robustness at some frequencies was traded for "
         "that at others (Yin et al., 2019).",
         table,
-        _gain_chart(table),
+        charts.dots(table, "place", "change", colour="run", x_title=axis),
     )
 
 
 def _measured(runs: Sequence[Run]) -> list[Run]:
     return [run for run in runs if corruptions_of(run)]
+
+
+def _with_frequency(name: str, frequency: float) -> str:
+    return f"{name} ({frequency:.1f})"
 
 
 def _count(names: Sequence[str]) -> str:
@@ -189,9 +195,11 @@ def _spectra(runs: Sequence[Run]) -> Figure:
     frequencies = mean_frequencies(runs[0]).sort_values()
     amplitudes, parts = spectra(runs[0]), []
     for name, frequency in frequencies.dropna().items():
+        label = _with_frequency(name, frequency)
         for curve, values in {"the corruption": amplitudes.loc[name], **models}.items():
-            part = (values / values.max()).rename_axis("radius").reset_index(name="amplitude")
-            parts.append(part.assign(corruption=f"{name} ({frequency:.1f})", curve=curve))
+            # A change of brightness at radius 0 would dwarf the rest.
+            part = (values / values[1:].max())[1:].rename_axis("radius")
+            parts.append(part.reset_index(name="amplitude").assign(corruption=label, curve=curve))
     title = "Each corruption's spectrum"
     if not parts:
         return Figure("corruptions-spectra", title, "No corruption changed the images.")
@@ -205,26 +213,7 @@ def _spectra(runs: Sequence[Run]) -> Figure:
         f"{title}, beside the model's sensitivity",
         "A corruption's curve is the mean of |FFT(corrupted − clean)| at each radius (Yin et al., "
         "2019), and its mean frequency follows its name. Sensitivity is the amplitude of the "
-        "gradient at the network's input, after any filter. Each curve is scaled to a peak of 1.",
+        "model's input gradient, times the gain of its filter. Each curve is scaled to a peak of 1.",
         table,
         chart,
     )
-
-
-def _gain_chart(table: pd.DataFrame) -> charts.Chart:
-    title = "mean frequency of the corruption (cycles per image)"
-    base = alt.Chart().encode(alt.X("mean_frequency:Q", title=title))
-    change = alt.Y("change:Q", title="change in top-1", axis=alt.Axis(format="+~%"))
-    tooltip = [CORRUPTION, alt.Tooltip("change:Q", format="+.1%"), "images"]
-    layers = [
-        alt.Chart().mark_rule(color="#999").encode(y=alt.datum(0)),
-        base.mark_rule(color="#0072B2").encode(alt.Y("change_low:Q"), alt.Y2("change_high:Q")),
-        base.mark_point(filled=True, size=55, opacity=1, color="#0072B2").encode(
-            change, tooltip=tooltip
-        ),
-        base.mark_text(angle=270, align="right", dx=-6, dy=-7, fontSize=10).encode(
-            change, text=f"{CORRUPTION}:N"
-        ),
-    ]
-    chart = alt.layer(*layers, data=table).properties(width=640, height=300)
-    return chart.facet(alt.Facet("run:N", sort=list(table["run"].unique()), title=None), columns=1)
