@@ -15,7 +15,7 @@ from lightning_freq.config import Config, build
 from lightning_freq.data.checks import imagenet_training_images
 from lightning_freq.data.classes import readable
 from lightning_freq.data.config import DataConfig
-from lightning_freq.data.head import label_with_outputs
+from lightning_freq.data.head import is_imagenet, label_with_outputs
 from lightning_freq.data.image_set import ImageSet, checksums
 from lightning_freq.data.sources.opening import data_name, evaluation_images, training_images
 from lightning_freq.data.transforms import CenterCrop, evaluation_crop
@@ -124,6 +124,10 @@ def evaluation_data(config: Config, classifier: Classifier) -> EvaluationData:
         _say(f"Of these, only the {len(images):,} that the training held out are measured.")
     is_set_apart = images.is_validation or held_out is not None
     seen = training.seen(must_be_whole=rule == "drop" and not is_set_apart)
+    if not training.checkpoint:
+        # Other weights with ImageNet's classes were trained on it, whatever file they came in.
+        outputs = label_with_outputs(images, spec.classes, spec.outputs, data).classes
+        seen = replace(seen, imagenet=seen.imagenet or is_imagenet(outputs))
     sums = np.zeros(len(images), np.int64)
     if len(seen.training):
         sums = checksums(images, images.ids.to_pylist())

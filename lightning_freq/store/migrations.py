@@ -29,12 +29,14 @@ _OLD_DEFAULTS = {
     "data.subsets": "balanced",
     "data.padding": "black",
     "data.quantise": True,
+    "model.edited_code": "accept",
     "eval.training_images": "by_split",
 }
 """What formats 1 and 2 always did."""
 _ADDED_IN_FORMAT_2 = {"data.augmentation": "auto", "data.seed": 0, "data.alpha": "drop"}
 _READING = ("augmentation", "subsets", "quantise", "alpha", "bit_depth")
 _LARGEST_SMALL_SIDE = 96
+_WEIGHT_SUFFIXES = (".pt", ".pth", ".th", ".bin", ".safetensors", ".tar")
 _OLD_SPLITS = ("train", "training", "val", "valid", "validation", "test", "testing")
 
 
@@ -184,7 +186,15 @@ def _kept_settings(settings: Stored, identity: Stored, first_format: int, folder
         elif is_from_python and identity["model.std"] == [1, 1, 1]:
             # A bare module was given pixels, and its mean was only the fill.
             kept |= {"model.mean": [0.0], "model.std": [1.0], "model.fill": mean}
+    elif _has_weight_file(settings) and not settings.get("model.mean"):
+        is_own_code = ".py:" in str(settings.get("model.name"))
+        kept["model.normalisation"] = "imagenet" if is_own_code else "published"
     return kept
+
+
+def _has_weight_file(settings: Stored) -> bool:
+    """As opposed to a run or its checkpoint, which record their normalisation and classes."""
+    return Path(settings.get("model.checkpoint") or "").suffix in _WEIGHT_SUFFIXES
 
 
 def _kept_reading(settings: Stored, size: int, first_format: int) -> Stored:
@@ -219,8 +229,7 @@ def _kept_layout(root: Path, settings: Stored, command: str, first_format: int) 
             kept["data.train_split"] = "."
         elif first_format == 1 and len(splits) == 1 and splits[0].name.lower() in _OLD_SPLITS[:2]:
             kept["data.train_split"] = splits[0].name
-    weights = Path(settings.get("model.checkpoint") or "")
-    is_unnamed = command == "eval" and weights.suffix not in ("", ".ckpt")
+    is_unnamed = command == "eval" and _has_weight_file(settings)
     if is_unnamed and not settings.get("data.class_map") and has("10/", "*/10/"):
         kept["data.class_order"] = "numeric"
     return kept

@@ -186,3 +186,14 @@ def test_moved_data_is_read_with_the_runs_own_split(stripes):
     training(data, "data.val_split=test")
     evaluation("run", f"data.path={shutil.move(data, 'moved')}")
     assert measured("eval") == measured("run")
+
+
+def test_imagenets_training_images_are_left_out_for_a_model_with_its_classes(stripes):
+    for folder, image in (("n01440764", "across"), ("n02102040", "down")):
+        Path("data", folder).mkdir(parents=True)
+        names = (f"{folder}_1.png", f"{folder}_2.png", f"ILSVRC2012_val_{image}.png")
+        for name, file in zip(names, sorted((stripes / "val" / image).iterdir()), strict=False):
+            shutil.copy(file, Path("data", folder, name))
+    model = tiny.network(classes=1000)
+    found = analyze(model, "data", "full", normalisation="none", class_order="imagenet", size=32)
+    assert (found.results["images"].item(), found.info.training_images_left_out) == (2, 4)
