@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from lightning_freq.commands.eval_data import labelled_images
+from lightning_freq.commands.eval_data import evaluation_data
 from lightning_freq.commands.inputs import crop_for, data_size, prepare_model
 from lightning_freq.config import Config
 from lightning_freq.data.checks import (
@@ -48,15 +48,15 @@ class _Scan(NamedTuple):
 
 def check(config: Config) -> bool:
     """Print counts and faults. Returns whether a run could use the data as it is."""
-    size, spec = data_size(config), None
+    size, model = data_size(config), None
     name = config.model.name or ""
     # A dot gives the tag of published weights, except in the name of a user's file.
     if config.model.checkpoint or ("." in name and not UserCode.takes(name)):
-        spec = prepare_model(config, torch.device("cpu")).spec
-        size = spec.size
+        model = prepare_model(config, torch.device("cpu"))
+        size = model.spec.size
     bands = parse_bands([config.band or "full", *(config.eval.bands or ())])
     # Left to its default, the size may yet be raised, so bands are judged at the usual one.
-    band_size = size if config.data.size or spec else DEFAULT_SIZE
+    band_size = size if config.data.size or model is not None else DEFAULT_SIZE
     for band in bands:
         band.check(band_size, band_size)
     source = open_source(config.data, size)
@@ -64,7 +64,7 @@ def check(config: Config) -> bool:
     print(f"Data: {source.describe()}.")
     named = {"train" if val else "all images": train, "validation": val}
     splits = {name: images for name, images in named.items() if images}
-    usual = crop_for(spec) if spec else CenterCrop(size)
+    usual = CenterCrop(size) if model is None else crop_for(model.spec)
     faults, digests = [], {}
     for name, images in splits.items():
         scan = _scan(name, images)
@@ -80,9 +80,9 @@ def check(config: Config) -> bool:
     with _noting(faults):
         if train and val:
             align_classes(train, val)
-        if spec is not None:
-            labelled_images(config, spec)
-    if spec is None and (measured := val or train):
+        if model is not None:
+            evaluation_data(config, model)
+    if model is None and (measured := val or train):
         _print_limits(measured, is_split=val is not None)
     faults = list(dict.fromkeys(faults))
     copies = list(duplicates(digests))

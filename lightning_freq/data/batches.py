@@ -99,7 +99,8 @@ def _of_one_type(batch: list[Loaded]) -> list[Loaded]:
 def refuse_damage(damage: Sequence[str]) -> None:
     if found := next(filter(None, damage), None):
         raise DamagedImage(
-            f"{found} Replace the file and repeat the command, or add data.skip_damaged=true."
+            f"{found} Replace the file and repeat the command (or `lightning-freq resume FOLDER`), "
+            "or add data.skip_damaged=true."
         )
 
 

@@ -123,16 +123,6 @@ def imagenet_training_images(images: ImageSet) -> np.ndarray:
     return named
 
 
-def doubt_numbered_folders(images: ImageSet) -> None:
-    """Until its last caller has gone."""
-
-
-def doubt_pretraining(images: ImageSet) -> None:
-    """Until its last caller has gone."""
-    if count := imagenet_training_images(images).sum():
-        warn(f"{count:,} of these {len(images):,} images are ImageNet training images.")
-
-
 def pixel_digest(picture: Picture) -> int:
     """The same for the same pixels, whatever the file's name, format or metadata."""
     digest = hashlib.sha256(f"{size_of(picture)}".encode() + picture.tobytes()).digest()

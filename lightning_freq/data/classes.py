@@ -112,12 +112,3 @@ def readable(names: Sequence[str]) -> list[str]:
 
 def _sort_key(name: str) -> tuple[int, int, str]:
     return (0, int(name), "") if is_number(name) else (1, 0, name)
-
-
-def match_to_head(classes, head, outputs, class_map=None):  # type: ignore[no-untyped-def]  # noqa
-    """Until its last caller has gone."""
-    from lightning_freq.data.config import DataConfig
-    from lightning_freq.data.head import Matching
-
-    config = DataConfig(class_map=class_map and str(class_map))
-    return Matching(Naming(tuple(classes)), head, outputs, config).settle()

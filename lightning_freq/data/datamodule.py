@@ -109,10 +109,10 @@ class BandDataModule(LightningDataModule):
             `batch_size` counts the images of all processes.
 
     Example:
-        >>> data = BandDataModule(band="lp8", size=32, batch_size=4)
+        >>> data = BandDataModule(band="lp8", size=64, batch_size=4)
         >>> batch = data.on_after_batch_transfer(next(iter(data.train_dataloader())))
         >>> tuple(batch.inputs.shape)
-        (4, 3, 32, 32)
+        (4, 3, 64, 64)
     """
 
     def __init__(

@@ -1,7 +1,6 @@
 """A labelled set of images: the seeded ways to take a part of it, and its checksums."""
 
 import hashlib
-import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -128,11 +127,6 @@ class ImageSet:
         for ids in self._slices():
             digest.update("\0".join(ids.to_pylist()).encode())
         return f"{len(self):,} images ({digest.hexdigest()[:10]})"
-
-    def checksums(self) -> list[int]:
-        """Of a few evenly spaced files, to tell apart data sets that share all their names."""
-        rows = np.linspace(0, len(self) - 1, 16).astype(int)
-        return [zlib.crc32(self.stored(name)) for name in self.ids.take(rows).to_pylist()]
 
     def _keys(self, seed: int) -> np.ndarray:
         """Drawn from the bare file name, so that every layout of the data gives one subset."""

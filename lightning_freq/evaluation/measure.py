@@ -24,6 +24,7 @@ from lightning_freq.distributed import ranks, signals
 from lightning_freq.errors import InputError, Interrupted, capture_warnings, warn
 from lightning_freq.evaluation.checks import with_chance_warning, without_false_robustness
 from lightning_freq.evaluation.conditions import Condition, attacks_in
+from lightning_freq.evaluation.corruptions.pairing import with_pairings
 from lightning_freq.evaluation.evaluator import Evaluator
 from lightning_freq.evaluation.examples import draw_conditions
 from lightning_freq.evaluation.perturbations import parse
@@ -66,6 +67,9 @@ def measure(
     """
     with measuring(classifier, seed):
         images = ranks.on_every(lambda: fit(classifier, images))
+        conditions = ranks.on_every(
+            lambda: with_pairings(conditions, images, classifier.mean.device)
+        )
         evaluator = replace(
             _evaluator(classifier, images, conditions, seed), run=run, epoch=epoch, bf16=bf16
         )
@@ -92,11 +96,13 @@ def measure(
 def rehearse(classifier: Classifier, images: BatchSource, conditions: Sequence[Condition]) -> None:
     """Try an image or two, so that a long training is not refused an epoch later."""
     # One condition of each family. The clean one takes a gradient, as an attack would, and a
-    # search for shortcuts cannot be tried on two images.
+    # search for shortcuts cannot be tried on two images. Corruptions have checks of their own.
     kinds = {one.columns()["family"]: one for one in reversed(conditions)}
-    few = [kinds[name] for name in kinds if name not in ("attack", "control", "shortcuts")]
+    untried = ("attack", "control", "shortcuts", "corruption")
+    few = [kinds[name] for name in kinds if name not in untried]
     with measuring(classifier, 0), capture_warnings():
         images = fit(classifier, images)
+        with_pairings(conditions, images, classifier.mean.device)
         evaluator = _evaluator(classifier, images, few, 0)
         list(evaluator.records(images.example(classifier.mean.device)))
 

@@ -192,6 +192,13 @@ def test_show_leaves_an_image_of_the_models_size_as_it_is(command, monkeypatch, 
     np.testing.assert_allclose(shown[0][0], expected, atol=1.1 / 255)
 
 
+def test_check_matches_the_classes_to_a_runs_model(command, stripes, trained):
+    assert command("check", f"data.path={stripes}", f"model.checkpoint={trained}")[0] == 0
+    fill("across", "round")
+    status, printed = command("check", "data.path=data", f"model.checkpoint={trained}")
+    assert (status, 'fault: class "round" is not among' in printed) == (1, True)
+
+
 def test_a_network_that_is_yet_to_be_trained_is_no_fault_of_the_data(command):
     fill("cat", "dog")
     assert command("check", "data.path=data", f"model.name={own_file()}:Net")[0] == 0

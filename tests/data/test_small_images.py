@@ -20,7 +20,7 @@ from lightning_freq import (
     load_config,
     train,
 )
-from lightning_freq.commands.eval_data import labelled_images
+from lightning_freq.commands.eval_data import evaluation_data
 from tests import tiny
 from tests.data.pictures import fill, measured, noise, save, validation
 
@@ -144,7 +144,6 @@ def test_eval_of_a_run_crops_as_its_validation_did(stripes, more):
 
 def test_a_run_of_format_1_is_evaluated_with_the_crop_that_it_had(stripes):
     shutil.copytree(Path(__file__).parents[1] / "runs/format-1", "run")
-    config, _ = labelled_images(
-        load_config("model.checkpoint=run", f"data.path={stripes}"), load_classifier("run").spec
-    )
+    settings = load_config("model.checkpoint=run", f"data.path={stripes}")
+    config = evaluation_data(settings, load_classifier("run")).config
     assert config.data.augmentation == "resized_crop"

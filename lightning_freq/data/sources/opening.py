@@ -19,8 +19,8 @@ from lightning_freq.data.sources.cifar import CifarSource
 from lightning_freq.data.sources.demo import DemoSource
 from lightning_freq.data.sources.downloads import download
 from lightning_freq.data.sources.folders import FolderSource
-from lightning_freq.data.sources.parquet import ParquetSource, parquet_files
-from lightning_freq.data.sources.splits import Source, released_train_split
+from lightning_freq.data.sources.parquet import ParquetSource
+from lightning_freq.data.sources.splits import Source
 from lightning_freq.data.transforms import small_side
 from lightning_freq.distributed import ranks
 from lightning_freq.errors import InputError, capture_warnings, nearest, quoted, warn
@@ -62,16 +62,6 @@ def native_size(config: DataConfig) -> int | None:
         source = open_source(config, 0)
         images = source.val() or source.train()
     return small_side(images) if images else None
-
-
-def as_in_format_1(config: DataConfig) -> DataConfig:
-    """The settings that read and crop the data as a run of format 1 did."""
-    config = replace(config, augmentation="resized_crop")
-    root = Path(config.path).expanduser() if config.path else None
-    if config.train_split or not (root and root.is_dir()) or parquet_files(root):
-        return config
-    is_kaggle = (root / "ILSVRC").is_dir()
-    return config if is_kaggle else replace(config, train_split=released_train_split(root))
 
 
 def data_name(config: DataConfig) -> str:

@@ -160,15 +160,6 @@ def find_splits(root: Path, config: DataConfig) -> Splits:
     return Splits(train, val, unused)
 
 
-def released_train_split(root: Path) -> str | None:
-    """The `data.train_split` that reads a folder as format 1 did, which knew only usual names."""
-    usual = [name for name in subfolders(root) if name.lower() in USUAL_NAMES]
-    if not usual:
-        return NO_SPLITS
-    is_split = usual[0].lower() in TRAIN_NAMES and subfolders(root / usual[0])
-    return usual[0] if len(usual) == 1 and is_split else None
-
-
 def _splits_in_each_class(root: Path) -> list[str]:
     """The folders' names, for a layout such as "cat/train", "cat/test", "dog/train"."""
     classes, names = subfolders(root), set()
