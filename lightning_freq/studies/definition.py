@@ -3,18 +3,19 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from omegaconf import OmegaConf
 
 from lightning_freq.commands.lifecycle import folder_name
-from lightning_freq.config import build, find_file, read_layers
+from lightning_freq.config import Config, build, find_file, read_layers
 from lightning_freq.data.config import DataConfig
 from lightning_freq.data.datamodule import DEFAULT_SIZE
 from lightning_freq.data.sources.opening import data_name, native_size
 from lightning_freq.errors import InputError, check_choice
-from lightning_freq.models.user_code import check_named_by_user, is_code
+from lightning_freq.models.user_code import Factory, check_named_by_user, is_code, is_factory
 from lightning_freq.parsing import Setting, as_list, flatten, read_yaml
 from lightning_freq.store.masks import pinned
 from lightning_freq.store.run_folder import RunFolder
@@ -22,8 +23,20 @@ from lightning_freq.studies.figures import FIGURES
 from lightning_freq.studies.lists import PLACEHOLDER, Lists, filled, study_lists
 
 MAX_RUNS = 2000
-_SECTIONS = ("title", "about", "study", "follow_size", "runs", "figures", "demo")
+_SECTIONS = (
+    "title",
+    "about",
+    "study",
+    "follow_size",
+    "optional",
+    "needs",
+    "runs",
+    "figures",
+    "demo",
+)
 _GROUP_KEYS = ("train", "eval", "each", "model", "for")
+_Training = tuple[str, str]
+"""A training's group and item."""
 
 
 @dataclass(frozen=True)
@@ -85,12 +98,16 @@ def load_study(name: str, files: Sequence[str], arguments: Sequence[Setting]) ->
     config = build(common)
     groups = _mapping(content.get("runs"), None, f"{path}: runs")
     trains = any("train" in group for group in groups.values())
+    own = dict(flatten(_mapping(content.get("study", {}), None, f"{path}: study")))
+    needs = _mapping(content.get("needs", {}), list(own), f"{path}: needs")
+    own |= {name: [] for name, module in needs.items() if find_spec(str(module)) is None}
     lists = study_lists(
-        dict(flatten(_mapping(content.get("study", {}), None, f"{path}: study"))),
+        own,
         [*layers, *arguments],
         # The demo's cues lie at the same radii whatever the size.
         follow_size=[] if config.data.is_demo else as_list(content.get("follow_size", [])),
-        side=lambda lists: image_side(config.data, None if trains else lists.get("models", [])),
+        optional=[*as_list(content.get("optional", [])), *needs],
+        side=lambda lists: _image_side(config.data, None if trains else lists.get("models", [])),
     )
     lists.setdefault("seeds", [str(config.seed)])
     folder = Path(config.out or f"runs/{folder_name(path.stem, data_name(config.data))}")
@@ -144,16 +161,18 @@ class _Planner:
                 raise InputError(f"{self._where(name)}: expected either `train:` or `eval:`.")
         for key in (setting.key for setting in self.arguments if ":" in setting.key):
             check_choice(f"{key}: group", key.partition(":")[0], groups)
+        for name, group in groups.items():
+            self._check_arguments(name, group)
         trainings = [name for name in groups if "train" in groups[name]]
         items = {name: self._items(name, groups, trainings) for name in groups}
         count = len(self.lists["seeds"]) * sum(map(len, items.values()))
         if not 0 < count <= MAX_RUNS:
             raise InputError(f"{self.path} asks for {count:,} runs: expected 1 to {MAX_RUNS:,}.")
         runs = [
-            self._run(name, groups[name], item, build([Setting("seed", seed)]).seed)
-            for seed in self.lists["seeds"]
+            self._run(name, groups[name], item, trained, seed)
+            for seed in [build([Setting("seed", text)]).seed for text in self.lists["seeds"]]
             for name in dict.fromkeys([*trainings, *groups])
-            for item in items[name]
+            for item, trained in items[name]
         ]
         names = [run.name for run in runs]
         if twice := next((name for name in names if names.count(name) > 1), None):
@@ -161,27 +180,62 @@ class _Planner:
         by_name = dict(zip(names, runs, strict=True))
         return [_with_code_of(by_name[run.model], run) if run.model else run for run in runs]
 
-    def _items(self, name: str, groups: dict[str, Any], trainings: list[str]) -> list[str]:
+    def _check_arguments(self, name: str, group: dict[str, Any]) -> None:
+        """Refuse a setting that would override what tells the group's runs apart."""
+        command, where = "train" if "train" in group else "eval", self._where(name)
+        variants = _mapping(group.get("for", {}), None, where).values()
+        own, *special = (
+            dict(flatten(_mapping(part, None, where))) for part in (group[command], *variants)
+        )
+        for key, value, _ in settings_for(name, self.arguments, has_model="model" in group):
+            if command == "train" and any(key in part for part in special):
+                raise InputError(
+                    f"{key}={value}: that is what tells the study's runs apart. Its lists are "
+                    f"{', '.join(f'study.{name}' for name in self.lists if name != 'complements')}."
+                )
+            if used := PLACEHOLDER.search(str([part.get(key) for part in (own, *special)])):
+                source = group.get("each") if used[1] == "item" else used[1]
+                raise InputError(f"{key}={value}: the study sets that. Give study.{source}.")
+
+    def _items(
+        self, name: str, groups: dict[str, Any], trainings: list[str]
+    ) -> list[tuple[str, _Training | None]]:
+        """The item of each of the group's runs, and the training that it evaluates."""
         group = groups[name]
-        if "model" in group:
-            check_choice(f"{self._where(name)}: model", str(group["model"]), trainings)
-            group = groups[group["model"]]
+        used = PLACEHOLDER.findall(str(group.get("train", group.get("eval"))))
+        if any(self.lists.get(one) == [] for one in used if one != "complements"):
+            return []
+        if "model" not in group:
+            return [(item, None) for item in self._each(name, group)]
+        models = as_list(group["model"])
+        for model in models:
+            check_choice(f"{self._where(name)}: model", str(model), trainings)
+        return [
+            # Among several groups, one without items goes by its own name.
+            (model if len(models) > 1 and not item else item, (model, item))
+            for model in models
+            for item in self._each(model, groups[model])
+        ]
+
+    def _each(self, name: str, group: dict[str, Any]) -> list[str]:
         if "each" not in group:
             return [""]
         check_choice(f"{self._where(name)}: each", str(group["each"]), self.lists)
-        if "for" in group and "train" in group and not _mentions_item(group["train"]):
+        if "for" in group and "train" in group and "{item}" not in str(group["train"]):
             # Only `for` tells these runs apart, so a mistyped item would train the default.
             for item in self.lists[group["each"]]:
                 check_choice(f"study.{group['each']}", item, group["for"])
         return self.lists[group["each"]]
 
-    def _run(self, name: str, group: dict[str, Any], item: str, seed: int) -> PlannedRun:
+    def _run(
+        self, name: str, group: dict[str, Any], item: str, trained: _Training | None, seed: int
+    ) -> PlannedRun:
         command, where = "train" if "train" in group else "eval", self._where(name)
         special = _mapping(group.get("for", {}), None, where).get(item, {})
         own = dict(flatten(_mapping(group[command], None, where)))
         own |= dict(flatten(_mapping(special, None, where)))
         run_name = _run_name(name, item, seed)
-        model = _run_name(group["model"], item, seed) if "model" in group else None
+        model = _run_name(*trained, seed) if trained else None
         fixed = {"seed": str(seed), "out": str(self.folder / run_name)}
         before, after = (
             settings_for(name, part, has_model=bool(model))
@@ -189,17 +243,6 @@ class _Planner:
         )
         if model:
             fixed["model.checkpoint"] = str(self.folder / model)
-        variants = group.get("for", {}).values() if command == "train" and group.get("for") else ()
-        varied = {key for variant in variants for key, _ in flatten(_mapping(variant, None, where))}
-        for key, value, _ in after:
-            if key in varied:
-                raise InputError(
-                    f"{key}={value}: that is what tells the study's runs apart. Its lists are "
-                    f"{', '.join(f'study.{name}' for name in self.lists if name != 'complements')}."
-                )
-            if used := PLACEHOLDER.search(str(own.get(key, ""))):
-                source = group.get("each") if used[1] == "item" else used[1]
-                raise InputError(f"{key}={value}: the study sets that. Give study.{source}.")
         if command == "eval" and not self._asks_for_an_attack(name, own):
             # In `eval` any attack setting asks for an attack, even one meant for other groups.
             before = [Setting("attack.method", "none"), *before]
@@ -210,8 +253,7 @@ class _Planner:
             *after,
             *(Setting(key, value) for key, value in fixed.items()),
         ]
-        # The run gets these on its command line, where every name counts as the user's.
-        check_named_by_user(build(settings).model.name)
+        _check_code(build(settings))
         return PlannedRun(run_name, name, item, seed, command, pinned(settings), model)
 
     def _asks_for_an_attack(self, group: str, own: Mapping[str, Any]) -> bool:
@@ -227,23 +269,28 @@ class _Planner:
         return f"{self.path}: runs.{group}"
 
 
+def _check_code(config: Config) -> None:
+    """A run gets its settings on its command line, where every name counts as the user's."""
+    check_named_by_user(config.model.name)
+    for idea in (*config.train.augment, config.train.objective):
+        if idea and is_factory(idea):
+            # This runs none of it, and refuses a missing file before the baseline has trained.
+            Factory(idea, "idea")
+
+
 def _with_code_of(training: PlannedRun, evaluation: PlannedRun) -> PlannedRun:
     """A checkpoint may not name the user's code, so its evaluation names it as its training did."""
-    name = {key: value for key, value, _ in training.settings}.get("model.name", "")
+    name = training.values.get("model.name", "")
     if not is_code(name):
         return evaluation
     return replace(evaluation, settings=[Setting("model.name", name), *evaluation.settings])
-
-
-def _mentions_item(settings: Any) -> bool:
-    return "{item}" in str(settings)
 
 
 def _run_name(group: str, item: str, seed: int) -> str:
     return folder_name(*filter(None, [group, item, f"seed{seed}"]))
 
 
-def image_side(data: DataConfig, given_models: Sequence[str] | None) -> int:
+def _image_side(data: DataConfig, given_models: Sequence[str] | None) -> int:
     """`given_models` is None for a study that trains its own. Of several sizes, the least."""
     if data.size:
         return data.size

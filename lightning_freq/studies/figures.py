@@ -12,7 +12,7 @@ from lightning_freq.report.report import overview
 from lightning_freq.report.sections.base import seed_by_seed
 from lightning_freq.report.sections.shortcuts import shortcut_figures
 from lightning_freq.results.run import Run
-from lightning_freq.studies import critical_band
+from lightning_freq.studies import critical_band, remedies
 
 Groups = dict[str, list[Run]]
 """The runs of each group, which are named after their items."""
@@ -29,9 +29,10 @@ FIGURES: dict[str, Callable[[Groups], Iterator[Figure]]] = {
     "sweep": sweep.draw,
     "attacks": attacks.draw,
     "robustness": robustness.draw,
+    "remedies": remedies.draw,
     "shortcuts": lambda groups: seed_by_seed(shortcut_figures, groups["maps"]),
     "critical-band": lambda groups: seed_by_seed(critical_band.draw, groups["masking"]),
 }
-COMPARE_TRAININGS = {"robustness"}
+COMPARE_TRAININGS = {"robustness", "remedies"}
 """These pool the variance among seeds. Their pages leave out the general comparison of runs, which
 does not, so that no difference has two intervals."""

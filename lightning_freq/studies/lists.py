@@ -19,11 +19,13 @@ def study_lists(
     own: Mapping[str, Any],
     given: Sequence[Setting],
     follow_size: Sequence[str],
+    optional: Sequence[str],
     side: Callable[[Lists], int],
 ) -> Lists:
     """The file's own lists, or those that the user gave in their place.
 
-    The bands of the file's lists in `follow_size` are made to suit images of this `side`.
+    The bands of the file's lists in `follow_size` are made to suit images of this `side`. Only
+    the lists in `optional` may be empty, or `none`.
     """
     known = [f"study.{name}" for name in dict.fromkeys([*own, "seeds"])]
     users = {}
@@ -39,8 +41,11 @@ def study_lists(
         size = side(lists)
         for name in following:
             lists[name] = _suited(lists[name], size)
-    if empty := next((name for name, items in lists.items() if not items), None):
-        raise InputError(f"study.{empty} is empty: expected at least one value.")
+    for name, items in lists.items():
+        if name in optional and items == ["none"]:
+            lists[name] = []
+        elif name not in optional and not items:
+            raise InputError(f"study.{name} is empty: expected at least one value.")
     if "bands" in lists:
         bands = parse_bands(lists["bands"])
         lists["bands"] = [str(band) for band in bands]

@@ -14,8 +14,6 @@ from lightning_freq.results.run import Run, pooled
 from lightning_freq.studies.figures import COMPARE_TRAININGS, FIGURES, Groups
 from lightning_freq.studies.manifest import FINISHED, read_manifest, state_of
 
-MANIFEST = "study.json"
-
 
 def study_page(path: Path) -> Page:
     manifest = read_manifest(path)

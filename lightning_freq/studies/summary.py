@@ -1,4 +1,4 @@
-"""A study's folder: its list of runs, its report and its summary run in W&B."""
+"""Writes a study's report, and its summary in the terminal and in W&B."""
 
 import io
 from dataclasses import replace
@@ -12,10 +12,10 @@ from lightning_freq.report.page import to_png
 from lightning_freq.report.report import folder_page, run_page
 from lightning_freq.report.terminal import print_findings, print_table
 from lightning_freq.results.folders import is_run
-from lightning_freq.store.files import read_json
 from lightning_freq.store.run_folder import RunFolder
 from lightning_freq.studies.definition import Study
-from lightning_freq.studies.page import MANIFEST, study_page
+from lightning_freq.studies.manifest import read_manifest
+from lightning_freq.studies.page import study_page
 from lightning_freq.tracking.tracker import Tracker
 
 _SCREEN_DPI = 144
@@ -26,7 +26,7 @@ def redraw(path: Path, *, export: bool = False) -> Path:
     if not path.is_dir():
         raise InputError(f"{path} is not a folder. Give a run, a study or a folder of runs.")
     folder = RunFolder(path)
-    if (path / MANIFEST).exists():
+    if folder.is_study:
         page = study_page(path)
     elif is_run(path):
         page = run_page(path)
@@ -51,7 +51,7 @@ def conclude_study(study: Study, *, with_wandb: bool) -> None:
     config = build(study.settings).wandb
     if with_wandb and page.figures:
         tracker = Tracker(replace(config, group=config.group or study.folder.name), study.folder)
-        run_id = read_json(study.folder / MANIFEST)["id"]
+        run_id = read_manifest(study.folder)["id"]
         tracker.start(run_id, "summary", {"study": study.name}, tags=["summary"])
         tracker.log_summary(
             {figure.name: figure.table for figure in page.figures if len(figure.table)},

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from lightning_freq.evaluation.corruptions.computed import is_available
 from lightning_freq.studies.page import study_page
 from tests import tiny
 from tests.report.browser import opened
@@ -12,8 +13,8 @@ from tests.report.browser import opened
 pytestmark = pytest.mark.studies
 
 
-def on_the_demo(name):
-    tiny.succeed("study", name, "out=out", env={**os.environ, "HF_HUB_OFFLINE": "1"})
+def on_the_demo(name, *settings):
+    tiny.succeed("study", name, "out=out", *settings, env={**os.environ, "HF_HUB_OFFLINE": "1"})
     with opened(Path("out/report.html")) as page:
         assert "synthetic" in page.locator(".warning").first.inner_text()
     return {figure.name: figure.table for figure in study_page(Path("out")).figures}
@@ -46,3 +47,25 @@ def test_every_kind_of_training_finds_the_planted_band():
 
 def test_the_demos_channel_is_at_its_cue():
     assert 14 < float(on_the_demo("critical-band")["summary"]["centre [95%]"][0].split()[0]) < 32
+
+
+IDEAS = """
+from torchvision.transforms.functional import gaussian_blur
+
+def Nothing():
+    return lambda pixels, labels: (pixels, labels)
+
+def Blur():
+    return lambda pixels, labels: (gaussian_blur(pixels, 9, 1.5), labels)
+"""
+
+
+def test_an_idea_that_erases_the_cue_hurts_and_one_that_does_nothing_changes_nothing():
+    Path("my.py").write_text(IDEAS)
+    ideas = "study.augment=my.py:Blur,my.py:Nothing"
+    tables = on_the_demo("remedies", ideas)
+    blur, nothing = (tables[f"summary-{place}"].set_index("measure") for place in (1, 2))
+    assert blur.loc["on clean images", "effect"] == "hurt"
+    assert ("on corrupted images" in nothing.index) == is_available()
+    assert ("corruptions-gain" in tables) == is_available()
+    assert nothing["idea − baseline [95%]"].str.startswith("+0.0 ").all()

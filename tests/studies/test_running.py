@@ -31,8 +31,12 @@ def as_launched(run):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_each_study_plans_with_and_without_data(name):
-    assert not any(build(run.settings).data.is_demo for run in study(name, "data.path=x").runs)
-    for job in study(name).jobs:
+    # Each run's settings are built, which takes a while, so the longest lists are cut.
+    few = {"band-retraining": "study.bands=full,lp10", "band-sweep": "study.models=resnet18"}
+    few["robust-training"] = "study.variants=adversarial-random"
+    real = study(name, "data.path=x", few.get(name, "study.seeds=0"))
+    assert not any("data.builtin" in run.values for run in real.runs)
+    for job in study(name, "study.seeds=0").jobs:
         assert job[0].command == "train"
         assert all(run.model == job[0].name for run in job[1:])
 
