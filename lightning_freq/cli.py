@@ -175,7 +175,7 @@ def _parser() -> argparse.ArgumentParser:
         name=(
             str,
             "band-retraining, band-sweep, band-attacks, robust-training, critical-band, "
-            "shortcuts or a YAML file",
+            "shortcuts, remedies or a YAML file",
         ),
     )
     only = study.add_mutually_exclusive_group()

@@ -10,13 +10,12 @@ import torch
 from torch import nn
 
 from lightning_freq.attacks import Attack
-from lightning_freq.commands.eval_data import labelled_images
+from lightning_freq.commands.eval_data import evaluation_data
 from lightning_freq.commands.inputs import (
     PROCESS_BATCH,
     normalisation_of,
     prepare_model,
     stored_batches,
-    stored_info,
     unwrapped,
 )
 from lightning_freq.config import Config
@@ -24,8 +23,9 @@ from lightning_freq.data.batch_source import BatchSource
 from lightning_freq.data.classes import as_wordnet_ids, readable
 from lightning_freq.data.config import DataConfig
 from lightning_freq.data.external.dataloader import LoaderImages, survey
-from lightning_freq.data.external.dataset import dataset_of, head_outputs, reader_of
+from lightning_freq.data.external.dataset import dataset_of, loader_outputs, reader_of
 from lightning_freq.data.external.values import PIXELS, check_inputs, to_pixels
+from lightning_freq.data.head import output_names
 from lightning_freq.distributed import ranks
 from lightning_freq.errors import InputError, capture_warnings, nearest, quoted
 from lightning_freq.evaluation.conditions import (
@@ -42,7 +42,7 @@ from lightning_freq.report.result import Result
 from lightning_freq.spectral import Band, Fill
 from lightning_freq.store.records import RecordInfo
 
-_FOR_ANY_DATA = ("batch_size", "workers", "seed")
+_FOR_ANY_DATA = ("batch_size", "workers", "seed", "class_order", "class_map", "first_label")
 
 Attacks = str | Mapping[str, Any] | AttackConfig | Attack | Sequence[Attack]
 
@@ -138,9 +138,8 @@ def _stored(
         raise InputError(f'inputs="{inputs}" is for images in memory. Files must hold pixels.')
     classifier = prepare_model(config, device, model)
     _name_outputs(classifier, classes)
-    config, found = labelled_images(config, classifier.spec)
-    images = stored_batches(config, classifier.spec, found, device)
-    return classifier, images, stored_info(config, classifier.spec, found, ())
+    config, images, info = evaluation_data(config, classifier)
+    return classifier, stored_batches(config, classifier.spec, images, device), info
 
 
 def _given(
@@ -166,9 +165,11 @@ def _given(
     images = fit(classifier, images.first(config.eval.limit))
     _name_outputs(classifier, classes)
     spec, dataset = classifier.spec, dataset_of(reader.loader)
-    if outputs := head_outputs(dataset, spec.classes):
+    if outputs := loader_outputs(dataset, images.classes, spec.classes, spec.outputs, config.data):
         images = images.with_labels(outputs)
-    names = spec.classes or [str(name) for name in getattr(dataset, "classes", ())]
+    names: Sequence[str] = output_names(spec.classes, spec.outputs, config.data) or ()
+    if not names and not outputs:
+        names = [str(name) for name in getattr(dataset, "classes", ())]
     source = type(data if dataset is None else dataset).__name__
     info = RecordInfo(
         model=spec.name,

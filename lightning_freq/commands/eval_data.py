@@ -1,6 +1,5 @@
 """The images that a model is measured on: where they are, and which of them it was trained on."""
 
-import logging
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -34,8 +33,6 @@ _OF_ANY_DATA = ("augmentation", "crop_pct", "seed", "subsets")
 _OF_A_LONE_CHECKPOINT = ("bit_depth", "alpha", "quantise", "augmentation", "crop_pct")
 _DATA_SETTINGS = ("data.", "seed", "train.limit")
 _KEEP = "eval.training_images=keep"
-
-log = logging.getLogger(__name__)
 
 
 def _no_checksums() -> np.ndarray:
@@ -96,7 +93,7 @@ class Seen:
                 {_KEEP: "measure these all the same"},
             )
         if count:
-            _say(f"Left out as training images: {count:,} of {len(images):,}.")
+            ranks.say(f"Left out as training images: {count:,} of {len(images):,}.")
         left_out = info.training_images_left_out + count
         return is_seen, replace(info, training_images_left_out=left_out)
 
@@ -121,7 +118,7 @@ def evaluation_data(config: Config, classifier: Classifier) -> EvaluationData:
     if held_out is not None and rule != "keep":
         images = held_out
         info = replace(info, training_images_left_out=training.count_of(everything, held_out))
-        _say(f"Of these, only the {len(images):,} that the training held out are measured.")
+        ranks.say(f"Of these, only the {len(images):,} that the training held out are measured.")
     is_set_apart = images.is_validation or held_out is not None
     seen = training.seen(must_be_whole=rule == "drop" and not is_set_apart)
     if not training.checkpoint:
@@ -142,12 +139,6 @@ def evaluation_data(config: Config, classifier: Classifier) -> EvaluationData:
     pixels = describe_pixels(data, images, evaluation_crop(data, images, own_crop))
     info = replace(info, classes=readable(images.classes), pixels=pixels)
     return EvaluationData(replace(config, data=data), images, info)
-
-
-def labelled_images(config: Config, spec: ModelSpec) -> tuple[Config, ImageSet]:
-    """For the callers that have yet to move to `evaluation_data`."""
-    classifier = Classifier(torch.nn.Identity(), spec)
-    return evaluation_data(config, classifier)[:2]
 
 
 def describe_pixels(data: DataConfig, images: ImageSet, crop: CenterCrop) -> dict[str, str]:
@@ -322,8 +313,3 @@ def _counts(fingerprint: str, images: int) -> bool:
 
 def _place(data: DataConfig) -> Path | str | None:
     return Path(data.path).expanduser().resolve() if data.path else data.builtin
-
-
-def _say(message: str) -> None:
-    if ranks.rank() == 0:
-        log.info(message)

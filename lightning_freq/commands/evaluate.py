@@ -25,7 +25,6 @@ from lightning_freq.commands.lifecycle import (
     conclude,
     describe_launch,
     folder_name,
-    say,
     tracked,
 )
 from lightning_freq.config import Config
@@ -81,7 +80,7 @@ def evaluate(config: Config, model: nn.Module | None = None) -> pd.DataFrame:
         identity, folder = replace(identity, config=config), RunFolder(str(config.out))
         with claimed(folder, identity):
             if ranks.on_first(lambda: _is_finished(folder, config)):
-                say(f"{folder.path} is finished.")
+                ranks.say(f"{folder.path} is finished.")
             else:
                 info = replace(data.info, warnings=warnings)
                 _run(identity, cluster, classifier, source, conditions, info)
@@ -162,8 +161,8 @@ def _run(
     bf16 = config.trainer.precision == "bf16-mixed"
     launch = describe_launch(cluster, "bf16-mixed" if bf16 else "32-true")
     if config.data.is_demo:
-        say(DEMO_NOTICE)
-    say(
+        ranks.say(DEMO_NOTICE)
+    ranks.say(
         f"Evaluating {spec.name} on {len(source):,} images of {info.data} under "
         f"{len(conditions):,} conditions, at {spec.size}×{spec.size} with mean {spec.mean} and "
         f"deviation {spec.std}."

@@ -8,7 +8,6 @@ import inspect
 import shlex
 import zlib
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,11 +32,11 @@ from lightning_freq.store.identity import (
     SAMPLES,
     TRAINED_ON,
     differences,
-    digest,
     read_images,
     write_images,
 )
 from lightning_freq.store.run_folder import RunFolder
+from lightning_freq.training.user_objects import describe_class, is_users
 
 _SAMPLE_COUNT = 16
 _FIXED = {
@@ -186,25 +185,10 @@ def run_identity(
     return RunIdentity(config, fixed, measuring, described, images, trained_on)
 
 
-def describe_class(kind: type) -> str:
-    """Its name and, for a class of the user's, a digest of its source and that of its bases."""
-    sources = []
-    for base in filter(_is_users, kind.__mro__):
-        # A class that was typed at a prompt has no source.
-        with suppress(OSError, TypeError):
-            sources.append(inspect.getsource(base))
-    return f"{kind.__name__} {digest(sources)[:8]}" if sources else kind.__name__
-
-
-def _is_users(kind: type) -> bool:
-    package = kind.__module__.partition(".")[0]
-    return package not in ("builtins", "lightning", "lightning_freq", "torch")
-
-
 def _plain_settings(part: object) -> str:
     """Of Lightning's own classes, only the arguments: their other attributes are state."""
     values = vars(part)
-    if not _is_users(type(part)):
+    if not is_users(type(part).__module__):
         arguments = inspect.signature(type(part)).parameters
         values = {name: values[name] for name in values if name.lstrip("_") in arguments}
     return ", ".join(f"{name}={value!r}" for name, value in values.items() if _is_plain(value))

@@ -1,6 +1,5 @@
 """The classifier and the batches that settings ask for. `eval`, `analyze` and `show` share them."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -10,10 +9,10 @@ from torch.nn.parallel import DistributedDataParallel
 from lightning_freq.config import Config
 from lightning_freq.data.batch_source import StoredImages
 from lightning_freq.data.batches import CroppedImages, default_workers
-from lightning_freq.data.classes import as_wordnet_ids, readable
+from lightning_freq.data.classes import as_wordnet_ids
 from lightning_freq.data.datamodule import DEFAULT_SIZE
 from lightning_freq.data.image_set import ImageSet
-from lightning_freq.data.sources.opening import data_name, native_size
+from lightning_freq.data.sources.opening import native_size
 from lightning_freq.data.transforms import CenterCrop, evaluation_crop
 from lightning_freq.distributed import ranks
 from lightning_freq.errors import InputError
@@ -27,7 +26,6 @@ from lightning_freq.models.config import ModelConfig
 from lightning_freq.models.load import load_configured, with_declared_input
 from lightning_freq.models.normalisation import NONE, Normalisation, ask_for_normalisation
 from lightning_freq.models.optimise import copy_of, frozen_copy
-from lightning_freq.store.records import RecordInfo
 from lightning_freq.training.module import BandModule
 
 PROCESS_BATCH = 64
@@ -113,18 +111,6 @@ def stored_batches(
     batch_size = max(1, data.batch_size // ranks.world_size()) if data.batch_size else PROCESS_BATCH
     dataset = CroppedImages(images, crop, spec.size, data.seed, data.skip_damaged)
     return StoredImages.of(dataset, batch_size, workers).first(config.eval.limit)
-
-
-def stored_info(
-    config: Config, spec: ModelSpec, images: ImageSet, warnings: Sequence[str]
-) -> RecordInfo:
-    return RecordInfo(
-        model=spec.name,
-        data=data_name(config.data),
-        classes=readable(images.classes),
-        synthetic=config.data.is_demo,
-        warnings=warnings,
-    )
 
 
 def _frozen(model: Classifier, config: Config, device: torch.device) -> Classifier:

@@ -1,6 +1,5 @@
 """What a training and an evaluation share: claiming a folder, logging to W&B, and the ending."""
 
-import logging
 import platform
 import re
 import subprocess
@@ -30,13 +29,6 @@ from lightning_freq.store.run_folder import RunFolder
 from lightning_freq.tracking.tracker import Tracker
 
 DEMO_NOTICE = "The data is the synthetic demo: generated images with planted cues, not photographs."
-
-log = logging.getLogger(__name__)
-
-
-def say(message: str) -> None:
-    if ranks.rank() == 0:
-        log.info(message)
 
 
 def folder_name(*parts: object) -> str:

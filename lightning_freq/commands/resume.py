@@ -6,10 +6,11 @@ from typing import Any
 import pandas as pd
 
 from lightning_freq.commands.evaluate import evaluate
-from lightning_freq.commands.lifecycle import conclude, say
+from lightning_freq.commands.lifecycle import conclude
 from lightning_freq.commands.stored_settings import from_manifest
 from lightning_freq.commands.train import train
 from lightning_freq.config import build
+from lightning_freq.distributed import ranks
 from lightning_freq.distributed.launch import outside_launcher
 from lightning_freq.errors import InputError
 from lightning_freq.parsing import Setting, from_argument
@@ -37,7 +38,7 @@ def resume(folder: str | os.PathLike[str], *settings: str, **parts: Any) -> pd.D
     if any(setting.key == "out" for setting in given):
         raise InputError("resume continues a run in its own folder. Leave out= out.")
     if run.finished and not given:
-        say(f"{run.path} is finished.")
+        ranks.say(f"{run.path} is finished.")
         return conclude(run)
     if run.command not in ("train", "eval"):
         raise InputError(f"{run.path} was saved from Python, and has no settings to go on with.")

@@ -22,7 +22,6 @@ from lightning_freq.commands.lifecycle import (
     conclude,
     describe_launch,
     folder_name,
-    say,
     tracked,
 )
 from lightning_freq.commands.trainer import RecordSeen, UserParts, make_trainer
@@ -54,7 +53,7 @@ from lightning_freq.training.ideas import Given, Ideas, check_bands
 from lightning_freq.training.logging import RunLogger, RunProgress
 from lightning_freq.training.module import BandModule
 from lightning_freq.training.resume import ExactResume, RunCheckpointIO, seed_generators
-from lightning_freq.training.user_objects import digest_of
+from lightning_freq.training.user_objects import describe_class
 
 DEFAULT_MODEL = "mobilenetv1_100"
 
@@ -131,13 +130,10 @@ def _default_out(config: Config) -> str:
 
 def _identity(config: Config, data: BandDataModule, parts: UserParts) -> RunIdentity:
     train, val = data.splits
-    subclass = None
-    if parts.module is not BandModule:
-        subclass = f"{parts.module.__name__} {digest_of(parts.module)}"
     found = {
         **fingerprint(config.model),
         **Ideas(parts.augment, parts.objective).fingerprint(),
-        "the module": subclass,
+        "the module": None if parts.module is BandModule else describe_class(parts.module),
         "model.checkpoint": "given" if config.model.checkpoint else None,
         "the averaging callback": parts.averaging,
         "classes": list(data.classes),
@@ -170,7 +166,7 @@ def _to_resume(folder: RunFolder, identity: RunIdentity) -> Checkpoint | None:
             launch = manifest["launches"][-1]
             for change in differences(launch, {"callbacks": identity.callbacks}, {}):
                 if launch["callbacks"] is not None:
-                    say(f"The run goes on with other callbacks, and records both: {change}.")
+                    ranks.say(f"The run goes on with other callbacks, and records both: {change}.")
             return checkpoint
     if not folder.records.exists():
         if not folder.checkpoints.exist():
@@ -182,9 +178,9 @@ def _to_resume(folder: RunFolder, identity: RunIdentity) -> Checkpoint | None:
     identity.check_finished(folder)
     done = StoredRecords(folder.records).epochs[-1] + 1
     how = "all" if done == epochs else f"a callback stopped it, and {done} of"
-    say(f"{folder.path} is finished: {how} {epochs} epochs are done.")
+    ranks.say(f"{folder.path} is finished: {how} {epochs} epochs are done.")
     if not folder.checkpoints.last.exists():
-        say(f"{folder.checkpoints.last} is gone. To train again, give another out=FOLDER.")
+        ranks.say(f"{folder.checkpoints.last} is gone. To train again, give another out=FOLDER.")
     return {"finished": True}
 
 
@@ -241,15 +237,15 @@ def _fit(
     evaluation.info = ranks.on_every(lambda: _leave_out_seen(config, data, listed, seen, name))
     launch = describe_launch(cluster, training_precision(precision, cluster.accelerator))
     if config.data.is_demo:
-        say(DEMO_NOTICE)
-    say(
+        ranks.say(DEMO_NOTICE)
+    ranks.say(
         f"Training {name} on band {config.band} of {evaluation.info.data}: "
         f"{len(data.splits[0]):,} images of {len(data.classes):,} classes at {data.size}×"
         f"{data.size}, on {cluster.world_size} × {launch['hardware']} in {launch['precision']}."
     )
     if checkpoint:
         step, epoch = checkpoint["global_step"], checkpoint["epoch"] + 1
-        say(f"Resuming {folder.path} in epoch {epoch}, after step {step:,}.")
+        ranks.say(f"Resuming {folder.path} in epoch {epoch}, after step {step:,}.")
     with signals.deferred(), tracked(folder, identity, launch) as tracker:
         logger = RunLogger(folder.metrics, tracker, evaluation, data.steps_per_epoch)
         ranks.on_first(lambda: logger.rewind(checkpoint["metric_rows"] if checkpoint else 0))

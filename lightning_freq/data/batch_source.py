@@ -4,13 +4,15 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_freq.data.batches import CroppedImages, make_loader, refuse_damage, to_pixels
+from lightning_freq.data.checks import highest_radius
+from lightning_freq.data.transforms import CenterCrop
 from lightning_freq.distributed import ranks
 
 
@@ -123,6 +125,7 @@ class StoredImages(BatchSource):
             size=(dataset.size, dataset.size),
             channels=3,
             classes=np.unique(dataset.images.labels).tolist(),
+            highest_radius=highest_radius(dataset.images, cast(CenterCrop, dataset.crop)),
             dataset=dataset,
             batch_size=batch_size,
             workers=workers,

@@ -1,5 +1,6 @@
 """Exchanges small Python values among the processes of a run. With one process it does nothing."""
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -13,6 +14,7 @@ from lightning_freq.distributed.interfaces import gloo_following_nccl
 from lightning_freq.errors import InputError, RunError
 
 T = TypeVar("T")
+log = logging.getLogger(__name__)
 
 _groups: dict[tuple[object, str], Any] = {}
 _is_alone = ContextVar("is_alone", default=False)
@@ -103,3 +105,9 @@ def _raise_shared(first: Exception | None, own: Exception | None) -> None:
     if error := own or first:
         vars(error)["_shared"] = True
         raise error
+
+
+def say(message: str) -> None:
+    """Log a line, from the first process only."""
+    if rank() == 0:
+        log.info(message)

@@ -3,7 +3,6 @@
 `eval`, `analyze` and the callback differ only in where they find their arguments.
 """
 
-import logging
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -37,8 +36,6 @@ from lightning_freq.store.run_folder import RunFolder
 
 _SECONDS_BETWEEN_SAVES = 10
 _EXAMPLE_TILES = 12
-
-log = logging.getLogger(__name__)
 
 
 class Measurement(NamedTuple):
@@ -162,8 +159,8 @@ def _all_records(
     folder: RunFolder | None,
 ) -> Records:
     done = ranks.on_first(lambda: _saved_images(folder))
-    if done and folder is not None and ranks.rank() == 0:
-        log.info(f"Resuming {folder.path} after {len(done):,} images.")
+    if done and folder is not None:
+        ranks.say(f"Resuming {folder.path} after {len(done):,} images.")
     evaluator = with_maps(evaluator, None if folder is None else folder.parts, device)
     progress = Progress(
         "Evaluating", len(images), "images", done=len(done), shown=ranks.rank() == 0

@@ -4,7 +4,6 @@ A cell is a square of bins with its mirror. Its harm to a class is the rise in t
 when it is removed. Each level divides a class's most harmful cells in four, and tries the parts.
 """
 
-import logging
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
@@ -140,9 +139,6 @@ def _cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     return nn.functional.softplus(rivals - logits.gather(1, labels[:, None])[:, 0])
 
 
-log = logging.getLogger(__name__)
-
-
 @dataclass(frozen=True)
 class Searcher:
     model: nn.Module
@@ -180,9 +176,8 @@ class Searcher:
         return checked.model, Search((height, width), checked.outputs)
 
     def _score(self, model: nn.Module, side: int, cells: Tensor) -> Level:
-        if ranks.rank() == 0:
-            count = len(self.positions)
-            log.info(f"Searching {count:,} images for maps, in cells of {side}×{side} bins.")
+        count = len(self.positions)
+        ranks.say(f"Searching {count:,} images for maps, in cells of {side}×{side} bins.")
         own = ranks.on_every(lambda: self._own_harm(model, side, cells))
         if ranks.any_of(signals.stop_requested())[0]:
             raise Interrupted

@@ -18,9 +18,9 @@ from lightning_freq.results.statistics import ALPHA
 _BASELINE = "baseline"
 _THROUGH = "through "
 _NO_CORRUPTIONS = (
-    "Corruptions were left out. To measure them, install the optional extra with pip install "
-    '"lightning-freq[corruptions]" and repeat the study\'s command, or add '
-    "study.corruptions=FOLDER for a stored set such as CIFAR-10-C."
+    'Corruptions were left out. To measure them, run pip install ".[corruptions]" in the '
+    "lightning_freq checkout and repeat the study's command, or add study.corruptions=FOLDER for "
+    "a stored set such as CIFAR-10-C."
 )
 
 

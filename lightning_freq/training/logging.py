@@ -1,6 +1,5 @@
 """What a training run logs and shows: metrics.csv, W&B and its progress."""
 
-import logging
 import time
 from collections import defaultdict
 from collections.abc import Mapping
@@ -16,8 +15,6 @@ from lightning_freq.store.metrics import EVALUATED, Logged, MetricsFile
 from lightning_freq.tracking.tracker import Tracker
 from lightning_freq.training.callback import BandEvaluation
 from lightning_freq.training.metrics import check_finite, is_logged_step
-
-log = logging.getLogger(__name__)
 
 
 class RunLogger(Logger):
@@ -118,8 +115,7 @@ class RunProgress(Callback):
         self._close()
         if self._steps:
             self._log_speed(pl_module)
-        if trainer.is_global_zero:
-            log.info(f"{_title(trainer)}: {_summary(self._evaluation.metrics)}")
+        ranks.say(f"{_title(trainer)}: {_summary(self._evaluation.metrics)}")
 
     def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
         self._close()

@@ -24,6 +24,11 @@ def digest_of(value: Any) -> str:
     return hashlib.sha256(_described(value, ()).encode()).hexdigest()[:10]
 
 
+def describe_class(kind: type) -> str:
+    """Its name and, for a class of the user's, a digest of its code and that of its bases."""
+    return f"{kind.__name__} {digest_of(kind)}" if is_users(kind.__module__) else kind.__name__
+
+
 def _described(value: Any, outer: tuple[int, ...]) -> str:
     if id(value) in outer:
         return "…"
@@ -55,16 +60,16 @@ def _parts(value: Any) -> Any:
         return value.co_code, value.co_names, value.co_consts
     if isinstance(value, ModuleType):
         file = getattr(value, "__file__", None)
-        return (Path(file).read_bytes(),) if file and _is_own(value.__name__) else value.__name__
+        return (Path(file).read_bytes(),) if file and is_users(value.__name__) else value.__name__
     if inspect.isclass(value):
-        return (value.__bases__, _members(value)) if _is_own(value.__module__) else value.__name__
+        return (value.__bases__, _members(value)) if is_users(value.__module__) else value.__name__
     if inspect.isroutine(value):
         function = inspect.unwrap(value)
-        if not (inspect.isfunction(function) and _is_own(function.__module__)):
+        if not (inspect.isfunction(function) and is_users(function.__module__)):
             return str(getattr(function, "__name__", ""))
         defaults = function.__defaults__, function.__kwdefaults__
         return function.__code__, defaults, _closure(function), _globals(function)
-    has_repr = type(value).__repr__ is not object.__repr__ and not _is_own(type(value).__module__)
+    has_repr = type(value).__repr__ is not object.__repr__ and not is_users(type(value).__module__)
     if hasattr(value, "__dict__") and (isinstance(value, nn.Module) or not has_repr):
         return type(value), vars(value)
     return re.sub(r" at 0x\w+", "", repr(value))
@@ -140,7 +145,7 @@ def _scopes(target: Any) -> dict[str, _Scope]:
             k: v for k, v in getattr(part, "__dict__", {}).items() if k not in _MODULE_ATTRIBUTES
         }
         scopes[f"{prefix}."] = _Scope(own, partial(object.__setattr__, part))
-    for kind in (kind for kind in type(owner).__mro__ if _is_own(kind.__module__)):
+    for kind in (kind for kind in type(owner).__mro__ if is_users(kind.__module__)):
         scopes[f"{kind.__name__}."] = _Scope(_members(kind), partial(setattr, kind))
         for method in filter(inspect.isfunction, _members(kind).values()):
             scopes |= _function_scopes(inspect.unwrap(method))
@@ -180,7 +185,7 @@ def _members(kind: type) -> dict[str, Any]:
     return {k: v for k, v in members if inspect.isfunction(v) or not re.fullmatch(r"__\w+__", k)}
 
 
-def _is_own(module: str | None) -> bool:
+def is_users(module: str | None) -> bool:
     """Whether a module is the user's own code, and not an installed library."""
     package = (module or "").partition(".")[0]
     file = getattr(sys.modules.get(package), "__file__", None) or ""

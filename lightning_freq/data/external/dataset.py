@@ -61,14 +61,6 @@ def dataset_of(loader: Any) -> Any:
     return dataset
 
 
-def head_outputs(dataset: Any, head: Sequence[str] | None) -> list[int] | None:
-    """Until its last caller has gone."""
-    labels = range(len(getattr(dataset, "classes", ())))
-    return (
-        loader_outputs(dataset, labels, head, len(head), DataConfig()) if head and labels else None
-    )
-
-
 def loader_outputs(
     dataset: Any,
     labels: Sequence[int],

@@ -1,6 +1,5 @@
 """Finds the source that the settings name, and takes from it what a run needs."""
 
-import logging
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -27,8 +26,6 @@ from lightning_freq.errors import InputError, capture_warnings, nearest, quoted,
 
 SOURCES: tuple[type[Source], ...] = (ParquetSource, CifarSource, ArraySource, FolderSource)
 """The first that recognises `data.path` reads it. The last takes any folder."""
-
-log = logging.getLogger(__name__)
 
 
 def open_source(config: DataConfig, size: int) -> Source:
@@ -121,8 +118,7 @@ def _introduce(
     """Say what was taken as what, and look at the images before any work."""
     if config.is_demo:
         return
-    if ranks.rank() == 0:
-        log.info(f"Data: {source.describe()}.")
+    ranks.say(f"Data: {source.describe()}.")
     used = {name: images for name, images in splits.items() if images}
     refuse_lossy_reading([images.survey for images in used.values()], config)
     for name, images in used.items():

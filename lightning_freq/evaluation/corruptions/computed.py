@@ -6,7 +6,6 @@
 import zlib
 from dataclasses import dataclass
 from importlib import import_module
-from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
@@ -19,10 +18,6 @@ from lightning_freq.evaluation.perturbations import PerturbationInput
 _LEAST_SIDE = 32
 # These two draw from generators of their own.
 _TAKE_A_SEED = ("impulse_noise", "glass_blur")
-
-
-def is_available() -> bool:
-    return find_spec("imagecorruptions") is not None
 
 
 @dataclass(frozen=True)
@@ -65,6 +60,6 @@ def _library() -> ModuleType:
     except ImportError as error:
         raise InputError(
             f"computing corruptions needs an optional package ({error}). Install it with "
-            '`pip install "lightning_freq[corruptions]"`, or give a stored set as '
-            "eval.corruptions=FOLDER."
+            '`pip install ".[corruptions]"` in the lightning_freq checkout, or give a stored set '
+            "as eval.corruptions=FOLDER."
         ) from error
