@@ -73,7 +73,17 @@ class Config:
 
 
 def load_config(*settings: str, files: Sequence[str | Path] = ()) -> Config:
-    """Defaults, then each preset or YAML file of `files`, then the `key=value` settings."""
+    """The settings of a run: the defaults, then `files`, then `settings`.
+
+    Args:
+        *settings: `key=value` texts, as on the command line. docs/settings.md lists the keys.
+        files: The names of presets, and the paths of YAML files.
+
+    Example:
+        >>> config = load_config("band=lp8", "attack.eps=2/255", files=["cifar10"])
+        >>> config.band, config.data.builtin
+        ('lp8', 'cifar10')
+    """
     return build([*read_layers(files), *map(from_argument, settings)])
 
 

@@ -13,7 +13,16 @@ MAX_IMAGES = 1_000_000_000
 
 
 class InputError(ValueError):
-    """Something the user gave is wrong. The message says what, and what to do."""
+    """Something the user gave is wrong. The message says what, and what to do.
+
+    Example:
+        >>> from lightning_freq import Band
+        >>> try:
+        ...     Band.parse("lowpass")
+        ... except InputError as error:
+        ...     print("lowpass" in str(error))
+        True
+    """
 
 
 class RunError(RuntimeError):
@@ -25,7 +34,12 @@ class Interrupted(Exception):
 
 
 class ResultWarning(UserWarning):
-    """A number is right, but easy to read too much into."""
+    """A number is right, but easy to read too much into.
+
+    Example:
+        >>> import warnings
+        >>> warnings.simplefilter("error", ResultWarning)  # doctest: +SKIP
+    """
 
 
 def warn(message: str) -> None:

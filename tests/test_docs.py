@@ -1,3 +1,5 @@
+import doctest
+import inspect
 import re
 import shlex
 import sys
@@ -14,7 +16,7 @@ from lightning_freq.studies.definition import load_study
 from tests import tiny
 
 DOCS = tiny.CHECKOUT / "docs"
-PAGES = [tiny.CHECKOUT / "README.md", *sorted(DOCS.glob("*.md"))]
+PAGES = [*sorted(tiny.CHECKOUT.glob("*.md")), *sorted(DOCS.glob("*.md"))]
 
 
 def blocks(page, language):
@@ -75,3 +77,15 @@ def test_the_api_page_names_every_public_name():
     assert set(re.findall(r"`(\w+)[`(]", (DOCS / "api.md").read_text())) >= {
         *lightning_freq.__all__
     }
+
+
+@pytest.mark.parametrize("name", lightning_freq.__all__)
+def test_a_public_name_explains_each_argument_and_has_an_example_that_runs(name):
+    public = getattr(lightning_freq, name)
+    text = inspect.getdoc(public)
+    if not (inspect.isclass(public) and issubclass(public, Exception)):
+        assert [one for one in inspect.signature(public).parameters if f"{one}:" not in text] == []
+    names = vars(inspect.getmodule(public)) | {"torch": torch}
+    example = doctest.DocTestParser().get_doctest(text, names, name, None, 0)
+    assert example.examples
+    assert doctest.DocTestRunner().run(example).failed == 0

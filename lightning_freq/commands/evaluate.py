@@ -36,7 +36,7 @@ from lightning_freq.distributed import ranks, signals
 from lightning_freq.distributed.launch import Cluster, launched
 from lightning_freq.errors import InputError, capture_warnings, quoted, warn
 from lightning_freq.evaluation.conditions import Condition, evaluation_conditions
-from lightning_freq.evaluation.corruptions.pairing import with_pairings
+from lightning_freq.evaluation.corruption_pairing import with_pairings
 from lightning_freq.evaluation.measure import Measurement, measure
 from lightning_freq.models.classifier import Classifier, ModelSpec, probe_images
 from lightning_freq.report import pictures
@@ -50,7 +50,21 @@ from lightning_freq.tracking.tracker import Tracker
 
 
 def evaluate(config: Config, model: nn.Module | None = None) -> pd.DataFrame:
-    """Evaluate the configured model, or any `model` that gives logits. Returns the results."""
+    """Measure a model under each condition, from wherever its folder left off, and write a report.
+
+    Args:
+        config: The settings, from `load_config`.
+        model: Any module that gives logits, in the place of the one that `config` names. Unless it
+            comes from `load_classifier`, `config` must declare its normalisation.
+
+    Returns:
+        The results, with a row for each condition.
+
+    Example:
+        >>> from lightning_freq import load_config
+        >>> settings = "model.name=resnet18.a1_in1k", "data.path=val", "eval.bands=lp30,hp30"
+        >>> evaluate(load_config(*settings))  # doctest: +SKIP
+    """
     if config.trainer.precision == "16-mixed":
         raise InputError("trainer.precision=16-mixed loses small gradients. Use bf16-mixed.")
     with launched(config.trainer) as cluster:

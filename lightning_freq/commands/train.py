@@ -312,10 +312,8 @@ def _make_module(
     if config.trainer.sync_batchnorm and cluster.world_size > 1:
         # Not Lightning's conversion, which drops the activation inside timm's BatchNorm layers.
         classifier.backbone = convert_sync_batchnorm(classifier.backbone)
-    recipe = recipe_of(asdict(config.train)) | {
-        "augment": parts.augment,
-        "objective": parts.objective,
-    }
+    recipe = recipe_of(asdict(config.train))
+    recipe.update(augment=parts.augment, objective=parts.objective)
     # So that a user's code draws the same as it is built, whether the run is new or resumed.
     seed_generators(config.seed, 0, 0, 0, 1)
     return parts.module(classifier.train(), data.band, compile=config.trainer.compile, **recipe)

@@ -17,6 +17,10 @@ Picture = Image.Image | np.ndarray
 """8-bit RGB or, where the data is finer than that, H×W×3 float32 in [0, 1]."""
 File = Path | IO[bytes]
 
+EXTENSIONS = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif", ".heic", ".heif", ".jp2"),
+    *(".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".pbm"),
+)
 MAX_PIXELS = 175_000_000
 _WIDE_COLOUR = re.compile(r"(RGB[AX]?|LA);16[BLN]")
 _DEFAULTS = DataConfig()

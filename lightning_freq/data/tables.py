@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from lightning_freq.data.sources.index import EXTENSIONS
+from lightning_freq.data.decode import EXTENSIONS
 from lightning_freq.errors import InputError
 
 MAX_TABLE_BYTES = 500_000_000

@@ -23,7 +23,7 @@ from lightning_freq.distributed import ranks, signals
 from lightning_freq.errors import InputError, Interrupted, capture_warnings, warn
 from lightning_freq.evaluation.checks import with_chance_warning, without_false_robustness
 from lightning_freq.evaluation.conditions import Condition, attacks_in
-from lightning_freq.evaluation.corruptions.pairing import with_pairings
+from lightning_freq.evaluation.corruption_pairing import with_pairings
 from lightning_freq.evaluation.evaluator import Evaluator
 from lightning_freq.evaluation.examples import draw_conditions
 from lightning_freq.evaluation.perturbations import parse

@@ -228,12 +228,12 @@ def with_maps(evaluator: Evaluator, folder: Path | None, device: torch.device) -
     plain: list[Condition] = []
     tests: dict[tuple[int, ...], list[Condition]] = {}
     searches: dict[tuple[Band, tuple[int, ...]], Search] = {}
+    assert evaluator.source is not None
     listed = cache(partial(_listed, evaluator.source, device))
     for condition in evaluator.conditions:
         if not isinstance(request := condition.perturbation, Shortcuts):
             plain.append(condition)
             continue
-        assert evaluator.source is not None
         seen, unseen = _split(listed(condition.limit), request)
         positions = tuple(image.position for image in seen)
         if (key := (condition.band, positions)) not in searches:

@@ -81,7 +81,9 @@ class Factory:
         self.path = Path(match[1]).expanduser()
         self.identity: str = match[2]
         """The name without the file, which may be moved or renamed."""
-        self._function, *self._arguments = self.identity.split(":")
+        function, *arguments = self.identity.split(":")
+        self._function: str = function
+        self._arguments: list[str] = arguments
         if not self.path.is_file():
             raise InputError(f"{self._described}: there is no file {self.path}.")
         self._sources = _SourceFiles(self.path)

@@ -78,8 +78,8 @@ class Checkpoints:
                 content = read_torch_file(path)
             if content is None and path == self.last:
                 continue
-            is_ours = isinstance(content, dict) and "metric_rows" in content
-            if not is_ours or content.get("run_id", run_id) != run_id:
+            stored = content if isinstance(content, dict) else {}
+            if "metric_rows" not in stored or stored.get("run_id", run_id) != run_id:
                 move_aside(path, "is not a sound checkpoint of this run")
 
     def load_newest(self) -> Checkpoint | None:

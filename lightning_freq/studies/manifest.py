@@ -143,8 +143,8 @@ def stored_study(folder: Path, given: Sequence[Setting]) -> Study:
             if changed := differences(then, now, {}):
                 raise InputError(f"{folder / run['name']} has begun, and {'; '.join(changed)}.")
         runs.append(PlannedRun(settings=settings, **{key: run[key] for key in _OF_A_RUN}))
-    described = (manifest[key] for key in ("name", "title", "about"))
-    return Study(*described, folder, manifest["figures"], runs[0].settings, runs)
+    described = {key: manifest[key] for key in ("name", "title", "about", "figures")}
+    return Study(folder=folder, settings=runs[0].settings, runs=runs, **described)
 
 
 def _stored_values(folder: Path, manifest: Mapping[str, Any], run: Any) -> dict[str, str]:

@@ -25,8 +25,8 @@ from lightning_freq.store.records import RecordInfo, Records
 from lightning_freq.store.run_folder import RunFolder
 from lightning_freq.training.validation import weights
 from lightning_freq.training.validation.logs import YieldingLog
-from lightning_freq.training.validation.loop import as_in_validation, check_trainer, has_loop
 from lightning_freq.training.validation.source import ValidationSource
+from lightning_freq.training.validation_loop import as_in_validation, check_trainer, has_loop
 
 
 class BandEvaluation(Callback):

@@ -42,7 +42,7 @@ from lightning_freq.training.metrics import (
 from lightning_freq.training.objectives.model import TrainingModel
 from lightning_freq.training.optim import make_optimizer, peak_rate, rate_factor
 from lightning_freq.training.state_keys import join_extras, split_extras, use_backbone_keys
-from lightning_freq.training.validation.loop import loop_loader
+from lightning_freq.training.validation_loop import loop_loader
 
 # What a checkpoint knows of its model's data, beside the band and the normalisation.
 _LEARNT_FROM_DATA = ("classes", "crop_pct", "interpolation", "squash", "reading", "held_out")
@@ -207,7 +207,7 @@ class BandModule(LightningModule):
         return [optimizer], [{"scheduler": self._schedule, "interval": "step"}]
 
     def on_train_start(self) -> None:
-        if self.lr_schedulers() is not self._schedule:
+        if not any(one.scheduler is self._schedule for one in self.trainer.lr_scheduler_configs):
             self._schedule = None
         if self._schedule is not None and self._schedule.last_epoch != self.global_step:
             # The rate is a function of the step, so a checkpoint need not hold a schedule.

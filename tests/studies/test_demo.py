@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 
-from lightning_freq.evaluation.corruptions.computed import is_available
 from lightning_freq.studies.page import study_page
 from tests import tiny
 from tests.report.browser import opened
@@ -66,6 +65,6 @@ def test_an_idea_that_erases_the_cue_hurts_and_one_that_does_nothing_changes_not
     tables = on_the_demo("remedies", ideas)
     blur, nothing = (tables[f"summary-{place}"].set_index("measure") for place in (1, 2))
     assert blur.loc["on clean images", "effect"] == "hurt"
-    assert ("on corrupted images" in nothing.index) == is_available()
-    assert ("corruptions-gain" in tables) == is_available()
+    assert "on corrupted images" in nothing.index
+    assert "corruptions-gain" in tables
     assert nothing["idea − baseline [95%]"].str.startswith("+0.0 ").all()

@@ -11,9 +11,10 @@ from typing import Any, Self
 import numpy as np
 
 from lightning_freq.data.config import DataConfig
+from lightning_freq.data.decode import EXTENSIONS
 from lightning_freq.data.image_set import ImageSet
 from lightning_freq.data.sources.arrays import array_images
-from lightning_freq.data.sources.index import EXTENSIONS, subfolders
+from lightning_freq.data.sources.index import subfolders
 from lightning_freq.data.sources.splits import Source, choose_splits, role_of
 from lightning_freq.errors import InputError, quoted
 

@@ -15,12 +15,9 @@ from filelock import FileLock
 from platformdirs import user_cache_path
 from tqdm import tqdm
 
+from lightning_freq.data.decode import EXTENSIONS
 from lightning_freq.errors import InputError
 
-EXTENSIONS = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif", ".heic", ".heif", ".jp2"),
-    *(".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".pbm"),
-)
 _NOT_IMAGES = (
     *(".txt", ".csv", ".tsv", ".json", ".jsonl", ".xml", ".yaml", ".yml", ".md", ".html"),
     *(".py", ".ipynb", ".sh", ".log", ".db", ".ini", "readme", "license", "licence"),

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lightning_freq.data.config import DataConfig
-from lightning_freq.data.sources.index import EXTENSIONS
+from lightning_freq.data.decode import EXTENSIONS
 from lightning_freq.data.sources.splits import role_of
 from lightning_freq.data.tables import TOP_ROWS, column_titles, plain_number, read_table, titled
 from lightning_freq.errors import InputError, ask, nearest, quoted

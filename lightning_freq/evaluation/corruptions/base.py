@@ -56,7 +56,7 @@ class Corruption(Perturbation):
         if count := bisect_left(batch.positions, SPECTRUM_IMAGES):
             change = pixels[:count] - self.originals(batch, count)
             spectra[:count] = radial_amplitude(change).numpy()
-        columns = {name: [value] * batch.count for name, value in self.origin().items()}
+        columns: dict[str, Any] = {key: [one] * batch.count for key, one in self.origin().items()}
         # The clean image may have another crop, so its distance from this one would mean nothing.
         unknown = pixels.new_full((batch.count,), torch.nan)
         columns |= {"corruption_spectrum": spectra, "linf": unknown, "l2": unknown}

@@ -205,7 +205,7 @@ class Pairing:
 class StoredCorruption(Corruption):
     stored: StoredSet
     pairing: Pairing = field(default=Pairing({}, {}, False), repr=False, compare=False)
-    """Empty until the clean images are known. See `pairing.with_pairings`."""
+    """Empty until the clean images are known. See `with_pairings`."""
 
     def check(self, height: int, width: int) -> None:
         self.stored.require(self.name, ())

@@ -213,7 +213,7 @@ def _spectra(runs: Sequence[Run]) -> Figure:
         f"{title}, beside the model's sensitivity",
         "A corruption's curve is the mean of |FFT(corrupted − clean)| at each radius (Yin et al., "
         "2019), and its mean frequency follows its name. Sensitivity is the amplitude of the "
-        "model's input gradient, times the gain of its filter. Each curve is scaled to a peak of 1.",
+        "model's input gradient, times the gain of its filter. Each curve has a peak of 1.",
         table,
         chart,
     )

@@ -31,8 +31,8 @@ from lightning_freq.models.classifier import Classifier, count_outputs
 from lightning_freq.models.normalisation import Normalisation, ask_for_normalisation
 from lightning_freq.models.optimise import frozen_copy
 from lightning_freq.spectral import FULL, Band, BandFilter
+from lightning_freq.training import validation_loop as loop
 from lightning_freq.training.module import BandModule
-from lightning_freq.training.validation import loop
 from lightning_freq.training.validation.step import StepWatch
 
 

@@ -175,7 +175,7 @@ def _originals(
     distances = [
         torch.stack([(x - crop).square().mean() for crop in crops]) for x in map(mildest, names)
     ]
-    clean = crops[int(sum(distances).argmin())]
+    clean = crops[int(torch.stack(distances).sum(0).argmin())]
     classes = torch.tensor([labels[image] for image in ids], device=device)
     for name in names:
         if _agreement(mildest(name), clean, classes) < _LEAST_AGREEMENT:
