@@ -7,7 +7,7 @@ import pytest
 import yaml
 from PIL import Image, ImageStat
 
-from lightning_freq import InputError, ResultWarning, load_config
+from lightning_freq import InputError, load_config
 from lightning_freq.commands.check import check
 from lightning_freq.commands.compare import print_comparison
 from lightning_freq.commands.show import show
@@ -74,10 +74,10 @@ def test_check_names_each_fault(stripes, capsys):
     shutil.copytree(stripes, "data")
     Path("data/train/down/broken.jpg").write_bytes(b"\xff\xd8\xff")
     Path("data/val/down").rename("data/val/dwon")
-    with pytest.warns(ResultWarning, match='48 images are so small that band "hp30"'):
-        assert not check(load_config("data.path=data", "band=hp30"))
+    assert not check(load_config("data.path=data", "band=hp30"))
     printed = capsys.readouterr().out
-    for part in ("train: 49 images of 3 classes", "broken.jpg", '"dwon"', "Faults: 2"):
+    assert '48 images are so small that band "hp30"' in printed
+    for part in ("train: 49 images of 3 classes", "broken.jpg", '"dwon"', "Faults: 4"):
         assert part in printed
 
 

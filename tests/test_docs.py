@@ -35,6 +35,7 @@ def test_every_command_has_valid_settings():
     text = "\n".join(block for page in PAGES for block in blocks(page, "sh")).replace("\\\n", "")
     commands = re.findall(r"^lightning-freq (.*)", text, re.M)
     assert len(commands) > 10
+    Path("my.py").touch()
     np.save("cross.npy", np.ones((32, 32)))
     for command in commands:
         arguments, rest = cli._parser().parse_known_args(shlex.split(command, comments=True))

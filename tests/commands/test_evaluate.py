@@ -109,7 +109,7 @@ def test_processes_share_the_images_and_count_each_once(trained, images, process
     tiny.succeed(
         "eval", *settings, "trainer.accelerator=cpu", f"trainer.devices={processes}", "out=many"
     )
-    assert len(outcomes("many")) == 7 * images
+    assert len(outcomes("many")) == 8 * images
     pd.testing.assert_frame_equal(outcomes("many"), outcomes("one"))
 
 

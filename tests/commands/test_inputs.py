@@ -23,7 +23,8 @@ def test_a_classifier_has_its_images_read_as_in_its_training(trained):
     np.savez("8.npz", x=levels, y=range(3))
     np.savez("12.npz", x=levels.astype(np.uint16) << 4, y=range(3))
     classifier = load_classifier(trained)
-    classifier.spec = replace(classifier.spec, reading={"bit_depth": 12})
+    classifier.source = None
+    classifier.spec = replace(classifier.spec, reading={"bit_depth": 12, "quantise": True})
     narrow, wide = (analyze(classifier, file, "lp10").under("lp10") for file in ("8.npz", "12.npz"))
     assert wide["confidence"].tolist() == narrow["confidence"].tolist()
 

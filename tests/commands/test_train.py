@@ -33,6 +33,7 @@ def test_eval_of_a_run_repeats_its_last_epoch(trained):
         load_config(
             f"model.checkpoint={trained}",
             "attack.method=fpgd",
+            "attack.bands=in,out",
             "attack.steps=2",
             "attack.eps=8/255",
         )
@@ -110,7 +111,7 @@ def test_a_diverged_run_stops_without_saving_broken_weights(stripes):
 def test_a_damaged_image_stops_the_run_which_goes_on_once_it_is_mended_or_skipped(stripes):
     shutil.copytree(stripes, "data")
     for name in ("train/down/train_down_03.png", "val/down/val_down_03.png"):
-        Path("data", name).write_bytes(b"not an image")
+        Path("data", name).write_text(f"{name} is not an image")
     with pytest.raises(InputError, match=r"train_down_03\.png"):
         run("data", "train.checkpoint_steps=1", "data.workers=1")
     results = run("data", "data.skip_damaged=true", out="skipping")

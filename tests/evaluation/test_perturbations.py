@@ -4,7 +4,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from lightning_freq.results.result import Result
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -19,6 +18,7 @@ from lightning_freq.evaluation.conditions import (
 from lightning_freq.evaluation.config import AttackConfig, EvalConfig
 from lightning_freq.evaluation.evaluator import Evaluator
 from lightning_freq.evaluation.perturbations import Perturbation, Perturbed, parse
+from lightning_freq.report.result import Result
 from lightning_freq.report.sections.mixtures import two_image_figures
 from lightning_freq.store.records import Records, concatenated
 from tests import reference, tiny
