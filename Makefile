@@ -52,6 +52,7 @@ else
 		model.name=$(CIFAR_MODELS)/nets.py:resnet20 model.checkpoint=$(CIFAR_MODELS)/resnet20-12fca82f.th \
 		model.mean=0.485,0.456,0.406 model.std=0.229,0.224,0.225
 	@$(BIN)/python -m benchmarks.robustness --models=$(CIFAR_MODELS) --data=$(CIFAR_IMAGES)
+	@$(BIN)/python -m benchmarks.distances --models=$(CIFAR_MODELS) --data=$(CIFAR_IMAGES)
 endif
 
 bench-scale: $(INSTALLED) ## Time start-up and evaluation on ten times the files
@@ -91,8 +92,8 @@ $(INSTALLED): pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable .
 	@touch $@
 
-# torchattacks pins an old `requests`, which it does not need for the attacks that we compare with.
+# The attacks that we compare with pin old packages, which they do not need for that.
 $(DEVELOPING): pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[dev]'
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps torchattacks
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps torchattacks pyautoattack
 	@touch $(INSTALLED) $@

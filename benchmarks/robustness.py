@@ -7,7 +7,6 @@ import argparse
 import multiprocessing
 import runpy
 import time
-from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from dataclasses import dataclass
 from itertools import product
@@ -18,7 +17,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-import torchattacks
+from pyautoattack import AutoAttack
 from torch import Tensor, nn
 from torchvision.datasets import ImageFolder
 
@@ -47,34 +46,15 @@ RECIPE = (
     *("attack.method=none", "wandb.mode=disabled"),
 )
 
-Contender = Callable[[nn.Module, Tensor, Tensor, str, float], Tensor]
-
 
 def thorough(model: nn.Module, images: Tensor, labels: Tensor, norm: str, eps: float) -> Tensor:
     return lf.ThoroughAttack("full", eps, norm)(model, images, labels).images
 
 
-def ported(model: nn.Module, images: Tensor, labels: Tensor, norm: str, eps: float) -> Tensor:
-    """torchattacks' own "standard" gives APGD and FAB 10 steps each. The standard set has 100."""
-    shared = {"norm": norm.capitalize(), "eps": eps, "seed": 0}
-    parts = [
-        torchattacks.APGD(model, steps=100, **shared),
-        torchattacks.APGDT(model, steps=100, n_classes=10, **shared),
-        torchattacks.FAB(model, steps=100, n_classes=10, multi_targeted=True, **shared),
-        torchattacks.Square(model, n_queries=5000, **shared),
-    ]
-    return torchattacks.MultiAttack(parts)(images, labels)
-
-
-def original(model: nn.Module, images: Tensor, labels: Tensor, norm: str, eps: float) -> Tensor:
+def autoattack(model: nn.Module, images: Tensor, labels: Tensor, norm: str, eps: float) -> Tensor:
     """Croce and Hein's code, as the package pyautoattack ships it."""
-    from pyautoattack import AutoAttack
-
     attack = AutoAttack(model, norm=norm.capitalize(), eps=eps, seed=0, device=images.device)
     return attack.run_standard_evaluation(images, labels, batch_size=len(images))[0]
-
-
-PEERS: dict[str, Contender] = {"torchattacks": ported, "pyautoattack": original}
 
 
 class Counted(nn.Module):
@@ -104,7 +84,6 @@ class Match:
     pixels: np.ndarray
     labels: np.ndarray
     device: str
-    peer: str
 
     def play(self) -> dict[str, Any]:
         """Both contenders in turn, in exact fp32. Each image's result is checked here."""
@@ -119,7 +98,7 @@ class Match:
             lf.APGD(eps=eps, steps=2, norm=self.norm)(model, images, labels)
             right = predict(model, images).argmax(1) == labels
             row["clean %"] = _percent(right)
-            for side, contender in (("ours", thorough), ("theirs", PEERS[self.peer])):
+            for side, contender in (("ours", thorough), ("theirs", autoattack)):
                 counted, start = Counted(model).eval(), time.perf_counter()
                 attacked = contender(counted, images, labels, self.norm, eps).detach()
                 robust[side] = (right & (predict(model, attacked).argmax(1) == labels)).cpu()
@@ -190,13 +169,12 @@ def parse_arguments() -> argparse.Namespace:
     add("--norm", nargs="+", choices=["linf", "l2"], default=["linf", "l2"])
     add("--run", type=Path, help="a run folder. By default the images left over train a model")
     add("--epochs", type=int, default=6, help="of that training")
-    add("--peer", choices=PEERS, default="torchattacks", help="whose AutoAttack to run")
     add("--jobs", type=int, default=1, help="rows to measure at once, which then share the device")
     return parser.parse_args()
 
 
 def main() -> int:
-    """Fails if AutoAttack leaves over 0.2 points less robust accuracy in any row."""
+    """Fails if AutoAttack fools an image that the thorough attack does not."""
     given = parse_arguments()
     pixels, labels = load_images(given.data.expanduser())
     count = given.images or (None if given.device == "cpu" else IMAGES_ON_A_GPU)
@@ -210,18 +188,16 @@ def main() -> int:
         matches = []
         for model, norm in product(given.model, given.norm):
             first = slice(count or IMAGES_ON_A_CPU[model])
-            common = pixels[first], labels[first], given.device, given.peer
+            common = pixels[first], labels[first], given.device
             matches.append(Match(model, folders[model], norm, *common))
         for done in as_completed([pool.submit(match.play) for match in matches]):
             rows.append(done.result())
             print(rows[-1], flush=True)
     table = pd.DataFrame(rows).sort_values(["model", "norm"])
-    print(
-        f"On {given.device}, beside {given.peer}, with {given.jobs} at once. "
-        "Passes are means over all images."
-    )
+    print(f"On {given.device}, with {given.jobs} at once. Passes are means over all images.")
+    print("The stages of thorough were set on resnet2b, and on no other model.")
     print_table(table.astype(str))
-    return int((table["ours %"] - table["theirs %"]).round(2).max() > 0.2)
+    return int(table["by theirs alone"].any())
 
 
 if __name__ == "__main__":

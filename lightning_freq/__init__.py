@@ -4,7 +4,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from lightning_freq.attacks import APGD, FPGD, FPGDL, Attack, StrictPGD, ThoroughAttack
+    from lightning_freq.attacks import (
+        APGD,
+        FPGD,
+        FPGDL,
+        Attack,
+        MinNormAttack,
+        StrictPGD,
+        ThoroughAttack,
+    )
     from lightning_freq.commands.analyze import analyze
     from lightning_freq.commands.evaluate import evaluate
     from lightning_freq.commands.train import train
@@ -26,6 +34,7 @@ _MODULES = {
     "FPGD": "attacks",
     "FPGDL": "attacks",
     "Attack": "attacks",
+    "MinNormAttack": "attacks",
     "StrictPGD": "attacks",
     "ThoroughAttack": "attacks",
     "Band": "spectral",
@@ -56,6 +65,7 @@ __all__ = [
     "BandFilter",
     "BandModule",
     "InputError",
+    "MinNormAttack",
     "Perturbation",
     "Perturbed",
     "Result",

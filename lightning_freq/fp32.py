@@ -40,3 +40,10 @@ def _older_cudnn_switch() -> bool:
         return torch.backends.cudnn.allow_tf32
     except RuntimeError:
         return True
+
+
+def has_bf16(device_type: str) -> bool:
+    """Whether the hardware computes in bf16. Emulating it is slower than fp32."""
+    if device_type == "cuda":
+        return torch.cuda.is_bf16_supported(False)
+    return device_type == "cpu" and torch.cpu._is_avx512_bf16_supported()

@@ -29,7 +29,7 @@ from lightning_freq.attacks.losses import (
     loss_name,
 )
 from lightning_freq.attacks.noise import seeds_from_pixels, uniform_noise
-from lightning_freq.attacks.norms import NORMS, Norm, norm_name
+from lightning_freq.attacks.norms import NORMS, Norm, Size, norm_name
 from lightning_freq.attacks.result import NEVER, AttackResult, Task
 from lightning_freq.attacks.state import State, join, regroup, select
 from lightning_freq.errors import InputError, check_choice, check_range, warn
@@ -157,9 +157,17 @@ class Attack:
     def needs_seeds(self) -> bool:
         return self.random_start or self.target == "random"
 
+    def budget(self, state: State) -> Size:
+        """ε, or each image's own as N×1×1×1 where the state holds one."""
+        return state.get("eps", self.eps)
+
+    def in_band(self, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        """What `step` is given of a gradient, and whether each image's gradient is masked."""
+        return gradient_in_band(gradient, self.band)
+
     def clip(self, x: Tensor, state: State) -> Tensor:
         """x, brought within the budget and the pixel range."""
-        within_eps = self.ball.shrunk(x, self.eps, state["clean"])
+        within_eps = self.ball.shrunk(x, self.budget(state), state["clean"])
         return torch.clamp(within_eps, state["lower"], state["upper"])
 
     def objective(self, logits: Tensor, labels: Tensor, targets: Tensor | None) -> Tensor:
@@ -225,15 +233,19 @@ class Attack:
         self._check_masking(result)
         return result
 
+    def unmeasured(self, result: AttackResult) -> Tensor:
+        """The images of which the result says nothing, since the attack was masked on them."""
+        return result.masked & (result.fooled_step == NEVER)
+
     def _check_masking(self, result: AttackResult) -> None:
-        attacked, standing = result.fooled_step != 0, result.fooled_step == NEVER
+        attacked, unmeasured = result.fooled_step != 0, int(self.unmeasured(result).sum())
         masked, count = int((result.masked & attacked).sum()), int(attacked.sum())
-        if standing.any() and hides_the_figure(masked, count):
+        if (unmeasured or result.robust.any()) and hides_the_figure(masked, count):
             raise InputError(
                 f"{self} cannot measure this model: it was masked on {masked:,} of {count:,} "
                 f"images. {MASKED}"
             )
-        if unmeasured := int((result.masked & standing).sum()):
+        if unmeasured:
             warn(
                 f"{self} was masked on {unmeasured:,} of {count:,} images. They are marked in "
                 "`masked`, and do not count as robust."
@@ -315,11 +327,13 @@ class Loop:
 
     def _first_state(self) -> State:
         attack, task, clean = self.attack, self.task, self.task.clean
-        lower, upper = attack.ball.bounds(clean, attack.eps)
+        lower, upper = attack.ball.bounds(clean, attack.eps if task.eps is None else task.eps)
         state = {"clean": clean, "x": clean, "lower": lower, "upper": upper, "label": task.labels}
         state["index"] = torch.arange(len(clean), device=clean.device)
         state["fooled_step"] = torch.full_like(task.labels, NEVER)
         state["masked"] = torch.zeros_like(task.labels, dtype=torch.bool)
+        if task.eps is not None:
+            state["eps"] = task.eps
         if task.soft_labels is not None:
             state["soft_label"] = task.soft_labels
         if task.targets is not None:
@@ -357,7 +371,7 @@ class Loop:
         if not differentiates:
             return attack.step(select(state, going), torch.empty(0), k)
         state = select(state | {"gradient": input_gradient(loss, x)}, going)
-        gradient, masked = gradient_in_band(state.pop("gradient"), attack.band)
+        gradient, masked = attack.in_band(state.pop("gradient"))
         return attack.step(state | {"masked": state["masked"] | masked}, gradient, k)
 
     def _loss(self, logits: Tensor, state: State) -> Tensor:

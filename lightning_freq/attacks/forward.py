@@ -8,7 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from lightning_freq.errors import InputError
+from lightning_freq.fp32 import has_bf16
 from lightning_freq.spectral import BandFilter, chunk_size
+
+_WEIGHTS_FOR_BF16 = 5_000_000
 
 
 @contextmanager
@@ -83,3 +86,25 @@ def _check_output(output: object, images: int) -> None:
             f"the model returned {output.dtype} of shape {tuple(output.shape)} for a batch of "
             f"{images}: {expected}."
         )
+
+
+def for_searching(model: nn.Module, device: torch.device) -> nn.Module:
+    """The model in bf16 where that is faster, and otherwise as it is. It cannot judge an image.
+
+    bf16 gains nothing without instructions for it, in a small network, or in one of depthwise
+    convolutions, such as MobileNet.
+    """
+    is_depthwise = any(getattr(layer, "groups", 1) > 1 for layer in model.modules())
+    weights = [weight for weight in model.parameters() if weight.dtype == torch.float32]
+    is_large = sum(weight.numel() for weight in weights) >= _WEIGHTS_FOR_BF16
+    return _InBf16(model) if is_large and not is_depthwise and has_bf16(device.type) else model
+
+
+class _InBf16(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        with torch.autocast(pixels.device.type, torch.bfloat16):
+            return logits_of(self.model, pixels).float()

@@ -33,3 +33,10 @@ def matched_noise(delta: Tensor, band: Band, seeds: Sequence[int]) -> Tensor:
         torch.linalg.vector_norm(x, dim=(1, 2, 3), keepdim=True) for x in (noise, delta)
     )
     return noise * (target / norm)
+
+
+def normal_noise(like: Tensor, seeds: Sequence[int], purpose: str) -> Tensor:
+    """Standard normal. Each `purpose` has draws of its own."""
+    own = (zlib.crc32(purpose.encode(), seed) for seed in seeds)
+    generators = (torch.Generator().manual_seed(seed) for seed in own)
+    return torch.stack([torch.randn(like.shape[1:], generator=one) for one in generators]).to(like)

@@ -10,6 +10,9 @@ from lightning_freq.errors import check_choice, check_range
 EPS_HINT = " Pixels are in [0, 1], so 8 grey levels are 8/255."
 _TINY = 1e-30
 
+Size = float | Tensor
+"""One size for all images, or N×1×1×1."""
+
 
 class Norm(ABC):
     largest_eps: float
@@ -19,7 +22,7 @@ class Norm(ABC):
         check_range(f"{prefix}eps", eps, 0, self.largest_eps, self.hint)
         check_range(f"{prefix}step_size", step_size, 0, round(2 * self.largest_eps), self.hint)
 
-    def bounds(self, clean: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    def bounds(self, clean: Tensor, eps: Size) -> tuple[Tensor, Tensor]:
         """In either norm no pixel moves further than ε. It also stays within
         [min(0, x₀), max(1, x₀)], which is wider than [0, 1] if x₀ is a filtered image."""
         return (
@@ -40,7 +43,7 @@ class Norm(ABC):
         """A multiple of the gradient, and so in its band, on the scale of `steepest`."""
 
     @abstractmethod
-    def shrunk(self, x: Tensor, eps: float, centre: Tensor | None = None) -> Tensor:
+    def shrunk(self, x: Tensor, eps: Size, centre: Tensor | None = None) -> Tensor:
         """Project x onto the ε-ball around `centre`, which keeps x − centre in its band.
 
         For L∞ this does nothing, since `bounds` already enforces ε.
@@ -59,7 +62,7 @@ class LInf(Norm):
     def rescaled(self, gradient: Tensor) -> Tensor:
         return gradient / gradient.abs().mean(dim=(1, 2, 3), keepdim=True).clamp_min(_TINY)
 
-    def shrunk(self, x: Tensor, eps: float, centre: Tensor | None = None) -> Tensor:
+    def shrunk(self, x: Tensor, eps: Size, centre: Tensor | None = None) -> Tensor:
         return x
 
 
@@ -75,7 +78,7 @@ class L2(Norm):
     def rescaled(self, gradient: Tensor) -> Tensor:
         return gradient / self.size(gradient).clamp_min(_TINY)
 
-    def shrunk(self, x: Tensor, eps: float, centre: Tensor | None = None) -> Tensor:
+    def shrunk(self, x: Tensor, eps: Size, centre: Tensor | None = None) -> Tensor:
         if centre is not None:
             return centre + self.shrunk(x - centre, eps)
         return x * (eps / self.size(x).clamp_min(_TINY)).clamp(max=1)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_freq.attacks.base import Attack
+from lightning_freq.attacks.norms import Size
 from lightning_freq.attacks.state import State
 from lightning_freq.spectral import FULL, keep_band, leak
 
@@ -18,7 +19,7 @@ _MAX_ROUNDS = 2000
 _PENALTY = 2.0
 
 
-def projected_step(attack: Attack, state: State, direction: Tensor, size: float) -> State:
+def projected_step(attack: Attack, state: State, direction: Tensor, size: Size) -> State:
     """x + size·direction, brought near the set by a few rounds of ADMM.
 
     The result keeps the budget and the range, and leaks a little. The dual variable carries over
@@ -27,10 +28,10 @@ def projected_step(attack: Attack, state: State, direction: Tensor, size: float)
     clean = state["clean"]
     dual = state["dual"] if "dual" in state else torch.zeros_like(clean)
     lower, upper, delta = state["lower"] - clean, state["upper"] - clean, state["x"] - clean
-    target = delta.add(direction, alpha=size)
+    target, eps = delta + size * direction, attack.budget(state)
     for _ in range(_ROUNDS_PER_STEP):
         pulled = torch.lerp(delta - dual, target, 1 / (1 + _PENALTY))
-        shifted = attack.ball.shrunk(keep_band(pulled, attack.band), attack.eps).add_(dual)
+        shifted = attack.ball.shrunk(keep_band(pulled, attack.band), eps).add_(dual)
         delta = torch.clamp(shifted, lower, upper)
         dual = shifted.sub_(delta)
     return state | {"x": attack.clip(clean + delta, state), "dual": dual}
@@ -41,17 +42,19 @@ def long_step(attack: Attack, state: State, gradient: Tensor, share: float) -> S
 
     `share` falls from 1 to 0 over an attack. The result keeps the budget and the range.
     """
-    ball, size = attack.ball, 2 * attack.eps * share
+    ball, size = attack.ball, 2 * attack.budget(state) * share
     if attack.band == FULL:
-        moved = state["x"].add(ball.steepest(gradient), alpha=size)
+        moved = state["x"] + size * ball.steepest(gradient)
         return state | {"x": attack.clip(moved, state)}
     if attack.norm == "l2":
         return projected_step(attack, state, ball.rescaled(gradient), size)
-    return _towards_vertex(attack, state, ball.rescaled(gradient), size / 4)
+    return towards_vertex(attack, state, ball.rescaled(gradient), size / 4)
 
 
-def _towards_vertex(attack: Attack, state: State, direction: Tensor, size: float) -> State:
-    """Rounds of ADMM on the linear program: maximise direction · δ in the band and the box.
+def towards_vertex(
+    attack: Attack, state: State, direction: Tensor, size: Size, rounds: int = _ROUNDS_PER_STEP
+) -> State:
+    """Rounds of ADMM that maximise direction · δ in the band, the budget and the range.
 
     Its dual grows with the step, so it is carried over in units of the step. The iterate then
     stays near the band, and `make_feasible` takes little of its gain away.
@@ -59,11 +62,13 @@ def _towards_vertex(attack: Attack, state: State, direction: Tensor, size: float
     clean = state["clean"]
     dual = size * state["dual"] if "dual" in state else torch.zeros_like(clean)
     lower, upper, delta = state["lower"] - clean, state["upper"] - clean, state["x"] - clean
-    for _ in range(_ROUNDS_PER_STEP):
-        shifted = keep_band((delta - dual).add_(direction, alpha=size), attack.band).add_(dual)
+    step, eps = size * direction, attack.budget(state)
+    for _ in range(rounds):
+        in_band = keep_band((delta - dual).add_(step), attack.band)
+        shifted = attack.ball.shrunk(in_band, eps).add_(dual)
         delta = torch.clamp(shifted, lower, upper)
         dual = shifted.sub_(delta)
-    return state | {"x": attack.clip(clean + delta, state), "dual": dual / (size or 1)}
+    return state | {"x": attack.clip(clean + delta, state), "dual": (dual / size).nan_to_num_(0)}
 
 
 def make_feasible(attack: Attack, state: State) -> State:

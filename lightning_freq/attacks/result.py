@@ -1,13 +1,14 @@
 """What an attack is given, and what it returns."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 from torch import Tensor, nn
 
 from lightning_freq.attacks.checks import Audit, audit
-from lightning_freq.spectral import Band
+from lightning_freq.spectral import Band, chunk_size
 
 NEVER = -1
 
@@ -26,6 +27,19 @@ class Task:
     training: bool = False
     soft_labels: Tensor | None = None
     """N×classes probabilities, whose cross-entropy an attack in training ascends."""
+    eps: Tensor | None = None
+    """N×1×1×1: a budget for each image, in the place of the attack's."""
+
+    def take(self, rows: Tensor, **changes: Any) -> "Task":
+        """The task for some of its images. A row may be taken several times."""
+        seeds = [self.seeds[row] for row in rows.tolist()]
+        taken = replace(self, clean=self.clean[rows], labels=self.labels[rows], seeds=seeds)
+        return replace(taken, **changes)
+
+    def in_parts(self, count: int) -> list[slice]:
+        """Slices of `count` tries, none larger than the batch that the caller found to fit."""
+        size = min(len(self.clean), chunk_size(self.clean))
+        return [slice(start, start + size) for start in range(0, count, size)]
 
 
 @dataclass(frozen=True)

@@ -1,27 +1,34 @@
 """The thorough attack: a cascade that takes the worst case for each image.
 
-A *rival* is a wrong class, and its *lead* is z_rival − z_label, which is negative on a clean
-image. Its *progress* is the share of that gap which the best attack so far has closed: at 1 the
-model is fooled. Neither order nor progress changes when the logits are scaled or shifted.
+A rival's *progress* is the share of its gap (see `rivals.py`) which the best attack so far has
+closed: at 1 the model is fooled. Neither order nor progress changes when the logits are scaled or
+shifted.
 """
 
 import zlib
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_freq.attacks.base import Attack
 from lightning_freq.attacks.black_box import BlackBoxAttack, FourierZOO, Square
 from lightning_freq.attacks.checks import EOTModel, audit
-from lightning_freq.attacks.forward import predict
+from lightning_freq.attacks.forward import for_searching, predict
 from lightning_freq.attacks.losses import is_wrong, lead, margin
+from lightning_freq.attacks.masking import (
+    GRADIENT_CHECKS,
+    can_check_gradient,
+    hides_gradient,
+    past_rounding,
+)
 from lightning_freq.attacks.pgd import StrictPGD
 from lightning_freq.attacks.projection import MAX_LEAK, long_step, make_feasible
 from lightning_freq.attacks.result import NEVER, AttackResult, Task
+from lightning_freq.attacks.rivals import PROBES, leads_of, reach
 from lightning_freq.attacks.state import State, at_best, keep_best
 from lightning_freq.errors import InputError
-from lightning_freq.spectral import FULL, Band, chunk_size
+from lightning_freq.spectral import FULL, Band
 
 
 @dataclass(frozen=True)
@@ -48,8 +55,11 @@ class QueryStage:
 # Set on the public ResNet-2B and no other model. There, a stage after the survey never raised an
 # image's progress by a fifth. The thresholds allow far more, for models that are less linear.
 FIRST_STAGE = GradientStage("runner_up", steps=5, rivals=1)
-GRADIENT_STAGES = (
-    GradientStage("survey", steps=4, rivals=9),
+SURVEY = GradientStage("survey", steps=4, rivals=9)
+WIDEN = GradientStage("widen", steps=2, rivals=64, least_progress=0.55)
+"""For the other rivals of a model with many classes, by the progress that `reach` expects."""
+
+LONG_STAGES = (
     GradientStage("refine", steps=20, rivals=9, least_progress=0.4, tries_closest=True),
     GradientStage("restarts", steps=40, rivals=3, least_progress=0.7, restarts=1),
     GradientStage("last_mile", steps=100, rivals=2, least_progress=0.9, restarts=3),
@@ -129,8 +139,11 @@ class ThoroughAttack(Attack):
         if self.eps > 0:
             cascade.climb(FIRST_STAGE)
             cascade.run_strict()
-            for stage in GRADIENT_STAGES:
+            cascade.climb(SURVEY)
+            cascade.widen()
+            for stage in LONG_STAGES:
                 cascade.climb(stage)
+            cascade.check_gradients()
             cascade.search_without_gradients()
         return cascade.result()
 
@@ -140,34 +153,71 @@ class _Cascade:
 
     def __init__(self, attack: ThoroughAttack, task: Task) -> None:
         self.attack, self.clean, self.labels = attack, task.clean, task.labels
-        self.task, self.is_random = task, isinstance(task.model, EOTModel)
-        self.images, self.logits = task.clean.clone(), predict(self.task.model, task.clean)
-        self.gaps = -_leads(self.logits, self.labels)
-        self.leads = -self.gaps
+        self.model, self.is_random = task.model, isinstance(task.model, EOTModel)
+        self.task = replace(task, model=past_rounding(task))
+        self.images, self.logits = task.clean.clone(), predict(self.model, task.clean)
+        self.gaps = -leads_of(self.logits, self.labels)
+        self.clean_logits, self.leads = self.logits.clone(), -self.gaps
+        self.tried = torch.zeros_like(self.gaps, dtype=torch.bool)
         self.fooled_step = torch.where(is_wrong(self.logits, self.labels), 0, NEVER)
         # An image is masked until a gradient stage works on it, and again if queries do better.
         self.masked = self._standing() & (attack.eps > 0)
+        self.hides = torch.zeros_like(self.masked)
+        """Whether the gradient lacks a part of the model."""
         self.stages = ["clean"]
         self.forward, self.backward = torch.ones_like(self.labels), torch.zeros_like(self.labels)
 
-    def climb(self, stage: GradientStage) -> None:
-        count = min(stage.rivals, self.logits.shape[1] - 1)
-        closest = self.leads.argsort(dim=1, descending=True, stable=True)[:, :count]
+    def climb(self, stage: GradientStage, expected: Tensor | None = None) -> None:
+        """Rivals are ranked by their `expected` progress, or else by what they have made."""
+        if expected is None:
+            expected = self.leads if stage.least_progress is None else self._progress(self.leads)
         # A class whose logit the model fixes at −∞ is no rival.
-        chosen = self._standing()[:, None] & self.leads.gather(1, closest).isfinite()
+        expected = expected.masked_fill(~self.leads.isfinite(), -torch.inf)
+        closest = expected.argsort(dim=1, descending=True, stable=True)[:, : stage.rivals]
+        expected = expected.gather(1, closest)
+        chosen = self._standing()[:, None] & expected.isfinite()
         if stage.least_progress is not None:
-            hopeful = self._progress(self.leads).gather(1, closest) >= stage.least_progress
+            hopeful = expected >= stage.least_progress
             hopeful[:, 0] |= stage.tries_closest
             chosen &= hopeful
         rows, places = chosen.nonzero().T.repeat_interleave(max(stage.restarts, 1), 1).contiguous()
         band, eps, norm = self.attack.band, self.attack.eps, self.attack.norm
         climb = Climb(band, eps, stage.steps, random_start=stage.restarts > 0, norm=norm)
-        self._run(stage.name, climb, rows, closest[rows, places])
+        model = self.task.model
+        if stage not in LONG_STAGES:
+            model = for_searching(model, self.clean.device)
+        self.tried[rows, closest[rows, places]] = True
+        self._run(stage.name, climb, model, rows, closest[rows, places])
+
+    def widen(self) -> None:
+        """Try the rivals whose gradient in the band makes up for a larger gap."""
+        rows = self._standing().nonzero()[:, 0]
+        if self.gaps.shape[1] <= SURVEY.rivals + 1 or not len(rows):
+            return
+        task = self.task.take(rows, model=self.model)
+        reaches = reach(task, self.attack.band, self.clean_logits[rows])
+        self.forward[rows] += PROBES
+        # The rivals that were surveyed tell how much progress a given reach makes.
+        tried, expected = self.tried[rows], torch.full_like(self.leads, -torch.inf)
+        progress = self._progress(self.leads)[rows]
+        factor = (progress * tried).sum(1, True) / (reaches * tried).sum(1, True)
+        expected[rows] = (factor * reaches).nan_to_num(0).masked_fill(tried, -torch.inf)
+        self.climb(WIDEN, expected)
+
+    def check_gradients(self) -> None:
+        rows = self._standing().nonzero()[:, 0]
+        if can_check_gradient(self.model, self.clean.device):
+            for part in self.task.in_parts(len(rows)):
+                self.hides[rows[part]] = hides_gradient(
+                    self.task.take(rows[part]), self.attack.band
+                )
+            self.forward[rows] += 1 + 3 * GRADIENT_CHECKS
+            self.backward[rows] += 2 * GRADIENT_CHECKS
 
     def run_strict(self) -> None:
         """With its defaults, so that the cascade is never the weaker of the two."""
         strict = StrictPGD(self.attack.band, self.attack.eps, norm=self.attack.norm)
-        self._run("strict", strict, self._standing().nonzero()[:, 0])
+        self._run("strict", strict, self.model, self._standing().nonzero()[:, 0])
 
     def search_without_gradients(self) -> None:
         if self.is_random:
@@ -183,7 +233,7 @@ class _Cascade:
                     # Where nothing has moved, a short search is still worth it, but no long one.
                     slack = _NO_PROGRESS if stage is QUERY_STAGES[-1] else -_NO_PROGRESS
                     chosen &= by_queries >= stage.least_share * by_gradients + slack
-                self._run(search.method, search, chosen.nonzero()[:, 0])
+                self._run(search.method, search, self.model, chosen.nonzero()[:, 0])
         by_queries = self._progress(self.leads).amax(1).clamp(max=1)
         self.masked |= by_queries > by_gradients + _CLEAR_LEAD
 
@@ -192,7 +242,7 @@ class _Cascade:
             images=self.images,
             logits=self.logits,
             fooled_step=self.fooled_step,
-            masked=self.masked,
+            masked=self.masked | self.hides,
             clean=self.clean,
             band=self.attack.band,
             forward_passes=self.forward,
@@ -217,7 +267,9 @@ class _Cascade:
         """N×classes. The label's own column, and any class that the model rules out, hold 0."""
         return (1 + leads / self.gaps.clamp_min(1e-30)).nan_to_num(0)
 
-    def _run(self, name: str, stage: Attack, rows: Tensor, rivals: Tensor | None = None) -> None:
+    def _run(
+        self, name: str, stage: Attack, model: nn.Module, rows: Tensor, rivals: Tensor | None = None
+    ) -> None:
         """Attack the images at `rows`. These are sorted, and repeat for each rival and restart."""
         self.stages.append(name)
         tries = torch.arange(len(rows), device=rows.device) - torch.searchsorted(rows, rows)
@@ -225,20 +277,19 @@ class _Cascade:
             zlib.crc32(f"{self.task.seeds[row]} {name} {number}".encode())
             for row, number in zip(rows.tolist(), tries.tolist(), strict=True)
         ]
-        # Never more images at once than the caller gave, who knows what fits in memory.
-        size = min(len(self.clean), chunk_size(self.clean))
-        for start in range(0, len(rows), size):
-            part = slice(start, start + size)
-            task = replace(
-                self.task,
-                clean=self.clean[rows[part]],
-                labels=self.labels[rows[part]],
+        for part in self.task.in_parts(len(rows)):
+            task = self.task.take(
+                rows[part],
+                model=model,
                 seeds=seeds[part],
                 targets=None if rivals is None else rivals[part],
                 # A climb is short, and by going on it leaves no image on the very boundary.
                 stop_when_fooled=rivals is None and not self.is_random,
             )
             found = stage.solve(task)
+            if model not in (self.model, self.task.model):
+                found = replace(found, logits=predict(self.model, found.images))
+                found.forward_passes.add_(1)
             self._note(rows[part], found)
             if stage.uses_gradient:
                 self.masked.index_fill_(0, rows[part][~found.masked], False)
@@ -252,7 +303,7 @@ class _Cascade:
         # Adding δ to a pixel and taking the pixel away again rounds δ.
         within_eps = getattr(report, self.attack.norm) <= self.attack.eps * (1 + 1e-4) + 1e-7
         allowed = within_eps & (report.leak < MAX_LEAK) & (report.out_of_range == 0)
-        leads = _leads(found.logits, labels).masked_fill(~allowed[:, None], -torch.inf)
+        leads = leads_of(found.logits, labels).masked_fill(~allowed[:, None], -torch.inf)
         self.leads = self.leads.scatter_reduce(0, rows[:, None].expand_as(leads), leads, "amax")
         strength = _strength(found.logits, labels).masked_fill(~allowed, -torch.inf)
         order = strength.argsort(descending=True, stable=True)
@@ -265,16 +316,10 @@ class _Cascade:
         """An image counts as fooled only if a forward pass of its own agrees."""
         rows = rows[is_wrong(self.logits[rows], self.labels[rows])]
         if len(rows):
-            self.logits[rows] = predict(self.task.model, self.images[rows])
+            self.logits[rows] = predict(self.model, self.images[rows])
             self.forward[rows] += 1
             confirmed = rows[is_wrong(self.logits[rows], self.labels[rows])]
             self.fooled_step[confirmed] = len(self.stages) - 1
-
-
-def _leads(logits: Tensor, labels: Tensor) -> Tensor:
-    """N×classes: z − z_label, with −∞ for the label itself."""
-    leads = (logits - logits.gather(1, labels[:, None])).nan_to_num(-torch.inf, None, -torch.inf)
-    return leads.scatter(1, labels[:, None], -torch.inf)
 
 
 def _strength(logits: Tensor, labels: Tensor) -> Tensor:

@@ -6,10 +6,9 @@ import os
 import platform
 from dataclasses import dataclass
 
-import torch
-
 from lightning_freq.effects import NoEffect, TrainingOnly
 from lightning_freq.errors import InputError, check_choice, check_range
+from lightning_freq.fp32 import has_bf16
 
 MAX_DEVICE_BATCH = 256
 _PRECISIONS = {"32": "32-true", "bf16": "bf16-mixed", "16": "16-mixed"}
@@ -61,9 +60,9 @@ def training_precision(asked: str, accelerator: str) -> str:
         raise InputError("trainer.precision=16-mixed needs a GPU. Use bf16-mixed or 32-true.")
     if asked != "auto":
         return asked
-    if accelerator == "cuda":
-        return "bf16-mixed" if torch.cuda.is_bf16_supported(False) else "16-mixed"
-    return "bf16-mixed" if torch.cpu._is_avx512_bf16_supported() else "32-true"
+    if has_bf16(accelerator):
+        return "bf16-mixed"
+    return "16-mixed" if accelerator == "cuda" else "32-true"
 
 
 def accumulation(batch_size: int, world_size: int, asked: int | None) -> int:
