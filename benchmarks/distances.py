@@ -52,9 +52,7 @@ def beside_ddn(model: nn.Module, images: Tensor, labels: Tensor) -> dict[str, An
     other = (found - images).flatten(1).norm(dim=1).where(fooled, torch.inf)
     return {
         "median, ours over DDN's": round(float(distance.median() / other.median()), 3),
-        "gradients for an image that is right": round(
-            ours.backwards / int((distance > 0).sum()), 1
-        ),
+        "gradients, if right when clean": round(ours.backwards / int((distance > 0).sum()), 1),
         "DDN's": round(theirs.backwards / len(images), 1),
         "fooled by DDN alone": int((fooled & distance.isinf()).sum()),
     }

@@ -55,6 +55,21 @@ runs:
       eval.gradient_limit: 0
       attack: {method: fpgd_l, bands: "{rings}", placement: filter_first, limit: 1000}
       attack.eps: [0.1/255, 0.3/255, 1/255, 3/255]
+  # Each image's distance from failing, which needs no budget.
+  distances:
+    each: models
+    eval:
+      model.name: "{item}"
+      eval.bands: "full,{low}"
+      eval.gradient_limit: 0
+      attack: {method: min_norm, bands: full, placement: adaptive, norm: l2, limit: 1000}
+  ring_distances:
+    each: models
+    eval:
+      model.name: "{item}"
+      eval.bands: full
+      eval.gradient_limit: 0
+      attack: {method: min_norm, bands: "{rings}", placement: filter_first, norm: l2, limit: 200}
 figures: [attacks]
 
 # A shallow network, since a briefly trained MobileNetV1 falls to 0.25/255 in every band. The
@@ -90,3 +105,9 @@ demo:
     rings:
       model: train
       eval: {attack.eps: [2/255, 6/255], attack.steps: 3, eval.limit: 30}
+    distances:
+      model: train
+      eval: {eval.limit: 18}
+    ring_distances:
+      model: train
+      eval: {eval.limit: 6}

@@ -45,6 +45,12 @@ runs:
       attack.placement: adaptive
       attack.eps: [0.1/255, 0.3/255, 1/255, 3/255]
       attack.limit: 1000
+  # The same attacker's distance from fooling each image, which needs no budget.
+  distances:
+    model: train
+    eval:
+      eval.gradient_limit: 0
+      attack: {method: min_norm, bands: full, placement: adaptive, norm: l2, limit: 1000}
 figures: [retraining]
 
 # A shallow network, since a briefly trained MobileNetV1 falls to 0.25/255 in every band. The
@@ -71,3 +77,5 @@ demo:
       eval: {attack.method: strict, attack.eps: [1/255, 4/255], attack.steps: 3, eval.limit: 18}
     adaptive:
       eval: {attack.method: strict, attack.eps: [1/255, 4/255], attack.steps: 3, eval.limit: 18}
+    distances:
+      eval: {eval.limit: 12}

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     )
     from lightning_freq.commands.analyze import analyze
     from lightning_freq.commands.evaluate import evaluate
+    from lightning_freq.commands.explain import explain
     from lightning_freq.commands.train import train
     from lightning_freq.config import load_config
     from lightning_freq.data.datamodule import BandDataModule
@@ -49,6 +50,7 @@ _MODULES = {
     "ResultWarning": "errors",
     "analyze": "commands.analyze",
     "evaluate": "commands.evaluate",
+    "explain": "commands.explain",
     "load_classifier": "models.load",
     "load_config": "config",
     "load_run": "report.result",
@@ -74,6 +76,7 @@ __all__ = [
     "ThoroughAttack",
     "analyze",
     "evaluate",
+    "explain",
     "load_classifier",
     "load_config",
     "load_run",

@@ -199,7 +199,7 @@ def _parser() -> argparse.ArgumentParser:
     compare.add_argument("--out", type=Path, help="a folder for report.html, CSV and LaTeX files")
     add(
         _show,
-        "draw an image through each band, and under each attack",
+        "draw an image through each band and under each attack, and what made its prediction",
         "eval.bands=lp10,hp30 model.name=resnet18.a1_in1k out=picture.png",
         image=(Path, "an image file"),
     )

@@ -62,10 +62,15 @@ def predict(model: nn.Module, images: Tensor) -> Tensor:
 
 
 def input_gradient(loss: Tensor, x: Tensor) -> Tensor:
-    """The gradient of the summed loss, and 0 where the model has cut the graph."""
+    """The gradient of the summed loss, and 0 where the graph is cut or has no derivative."""
     if not loss.requires_grad:
         return torch.zeros_like(x)
-    (gradient,) = torch.autograd.grad(loss, x, torch.ones_like(loss), materialize_grads=True)
+    try:
+        (gradient,) = torch.autograd.grad(loss, x, torch.ones_like(loss), materialize_grads=True)
+    except RuntimeError as error:
+        if not str(error).startswith("derivative for"):
+            raise
+        return torch.zeros_like(x)
     return gradient.contiguous()
 
 

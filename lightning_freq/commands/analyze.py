@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 from functools import partial
 from os import PathLike, fspath
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -41,6 +42,7 @@ from lightning_freq.models.normalisation import per_channel
 from lightning_freq.report.result import Result
 from lightning_freq.spectral import Band, Fill
 from lightning_freq.store.records import RecordInfo
+from lightning_freq.store.run_folder import RunFolder
 
 _FOR_ANY_DATA = ("batch_size", "workers", "seed", "class_order", "class_map", "first_label")
 
@@ -111,6 +113,7 @@ def analyze(
     if seed is not None:
         settings["seed"] = seed
     config = replace(_config(data, bands, attack, band, settings), model=declared)
+    attacked = _folder_for_attacked(out) if config.attack.save else None
     place = torch.empty(0, device=device or device_of(model)).device
     with ranks.alone():
         with capture_warnings() as warnings, measuring(model, config.seed):
@@ -120,10 +123,19 @@ def analyze(
                 classifier, images, info = _stored(model, config, place, inputs, classes)
             conditions = _conditions(Band.parse(classifier.spec.band), images, config)
         info = replace(info, warnings=warnings)
-        result = Result(*measure(classifier, images, conditions, info, seed=config.seed))
+        measured = measure(
+            classifier, images, conditions, info, seed=config.seed, attacked=attacked
+        )
+    result = Result(*measured)
     if out is not None:
         result.save(fspath(out))
     return result
+
+
+def _folder_for_attacked(out: str | PathLike[str] | None) -> Path:
+    if out is None or (folder := RunFolder(fspath(out))).manifest.exists():
+        raise InputError("saving attacked images needs a new folder. Give one as out=.")
+    return folder.attacked
 
 
 def _stored(

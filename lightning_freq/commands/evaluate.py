@@ -192,6 +192,7 @@ def _run(
             run=folder.path.resolve().name,
             bf16=bf16,
             folder=folder,
+            attacked=folder.attacked if config.attack.save else None,
         )
         ranks.on_first(lambda: _finish(folder, tracker, measured))
 

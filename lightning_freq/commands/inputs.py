@@ -128,7 +128,7 @@ def _frozen(model: Classifier, config: Config, device: torch.device) -> Classifi
     )
     classifier = model.rebuilt(copy_of(model.backbone), spec).to(device)
     fit_at_size(classifier)
-    return frozen_copy(classifier)
+    return frozen_copy(classifier, fold=not config.eval.layers)
 
 
 def _published(module: nn.Module) -> Normalisation | None:

@@ -1,12 +1,14 @@
-"""`lightning-freq show`: an image through each band, and under each attack."""
+"""`lightning-freq show`: an image through each band, under each attack, and explained."""
 
 from dataclasses import replace
 from pathlib import Path
 
 import pyarrow as pa
 import torch
+from torch import Tensor
 
 from lightning_freq.attacks.forward import predict
+from lightning_freq.commands.explain import explained
 from lightning_freq.commands.inputs import crop_for, prepare_model
 from lightning_freq.config import Config
 from lightning_freq.data.batches import to_pixels
@@ -17,6 +19,7 @@ from lightning_freq.data.datamodule import DEFAULT_SIZE
 from lightning_freq.data.image_set import ImageSet
 from lightning_freq.data.readers import FileReader
 from lightning_freq.data.transforms import CenterCrop, evaluation_crop, small_side
+from lightning_freq.distributed import ranks
 from lightning_freq.errors import InputError
 from lightning_freq.evaluation.conditions import (
     Condition,
@@ -28,7 +31,7 @@ from lightning_freq.evaluation.conditions import (
 from lightning_freq.evaluation.config import AttackConfig
 from lightning_freq.evaluation.examples import draw_conditions
 from lightning_freq.evaluation.perturbations import parse
-from lightning_freq.models.classifier import with_channels
+from lightning_freq.models.classifier import Classifier, with_channels
 from lightning_freq.models.load import load_configured
 from lightning_freq.report import pictures
 from lightning_freq.spectral import IMAGENET_MEAN, Band, BandFilter, Fill
@@ -66,9 +69,20 @@ def show(path: Path, config: Config) -> Path:
     else:
         label = predict(model, BandFilter(band, fill)(pixels)).argmax(1)
         names = readable(spec.classes or [f"class {i}" for i in range(spec.outputs)])
-        picture = draw_conditions(pixels, conditions, fill, model, label, names, further)
+        reasons = _explanation(model, pixels, label, config.seed)
+        picture = draw_conditions(pixels, conditions, fill, model, label, names, further, reasons)
     pictures.save(picture, out)
     return out
+
+
+def _explanation(
+    model: Classifier, pixels: Tensor, label: Tensor, seed: int
+) -> list[list[pictures.Tile]]:
+    try:
+        return explained(model, pixels, label, seed).tiles()
+    except InputError as error:
+        ranks.say(f"The picture has no attribution, since {error}")
+        return []
 
 
 def _as_image_set(path: Path, config: DataConfig) -> ImageSet:

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from lightning_freq.attacks import BLACK_BOX_METHODS
 from lightning_freq.attacks.checks import MASKED, hides_the_figure
-from lightning_freq.results.keys import ATTACK, ATTACKED, CLEAN, THREAT
+from lightning_freq.results.keys import ATTACK, ATTACKED, CLEAN, DISTANCE, THREAT
 from lightning_freq.store.records import CONDITION, Records
 
 _ENOUGH_IMAGES = 10
@@ -28,11 +28,13 @@ def without_false_robustness(records: Records) -> Records:
     table = records.table
     if "masked" not in table.column_names:
         return records
-    is_attacked = pc.is_in(table["family"], pa.array(ATTACKED))
+    is_attacked = pc.is_in(table["family"], pa.array([*ATTACKED, DISTANCE]))
     columns = [*CONDITION, "family", "image", "label", "rank", "fooled_step", "masked"]
     rows = table.select(columns).filter(is_attacked).to_pandas()
     rows.index = np.flatnonzero(is_attacked.to_numpy())
     rows = rows.assign(right=rows["rank"] == 1, masked=rows["masked"].eq(True))
+    # Behind a masked gradient, the change that fooled an image is not the smallest.
+    rows["right"] |= rows["masked"] & (rows["family"] == DISTANCE)
     # Made without the filter that follows it, a perturbation need not do any harm.
     rows["is_bound"] = (
         (rows["family"] == ATTACK)
@@ -68,8 +70,8 @@ def _unmeasured(rows: pd.DataFrame) -> tuple[pd.Index, str]:
             "though that budget can turn any image grey."
         )
     return right.index[right["masked"]], (
-        "An attack was masked on a few images, whose gradient is zero or NaN. Its figure is for "
-        "the other images."
+        "An attack was masked on a few images, whose gradient is zero, NaN or misleading. Its "
+        "figure is for the other images."
     )
 
 

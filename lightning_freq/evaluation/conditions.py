@@ -13,7 +13,8 @@ from lightning_freq.errors import InputError
 from lightning_freq.evaluation.config import THROUGH, AttackConfig, EvalConfig
 from lightning_freq.evaluation.corruptions import corruptions_for
 from lightning_freq.evaluation.perturbations import Perturbation, parse
-from lightning_freq.evaluation.perturbations.attack import Attacked
+from lightning_freq.evaluation.perturbations.attack import Attacked, Distance
+from lightning_freq.evaluation.perturbations.layers import LayerChange, LayerSpectra
 from lightning_freq.evaluation.perturbations.noise import grid
 from lightning_freq.spectral import FULL, Band, parse_bands
 from lightning_freq.store.records import CONDITION
@@ -145,13 +146,30 @@ def _plan(
                 f"has no detail beyond radius {highest_radius:.1f}. Choose a lower band, or larger "
                 "images."
             )
-    conditions += perturbed
+    conditions += perturbed + _layers(band, size, highest_radius, settings)
+    for condition in conditions:
+        if isinstance(condition.perturbation, Distance) and condition.placement == "filter_last":
+            raise InputError(
+                "attack.method=min_norm cannot go with attack.placement=filter_last, since a "
+                "change that is made without the filter need not fool the model. Use adaptive."
+            )
     if settings.heatmap_stride:
         _check_count(size[0] * size[1] // (2 * settings.heatmap_stride**2))
         waves = grid(size, settings.heatmap_stride, settings.heatmap_norm)
         conditions += [Condition(band, wave, limit=settings.heatmap_limit) for wave in waves]
     _check_count(len(conditions))
     return _told_apart(conditions)
+
+
+def _layers(band: Band, size: Size, highest_radius: float, settings: EvalConfig) -> list[Condition]:
+    """The features on the model's own input, and without each named band or default ring."""
+    if not settings.layers:
+        return []
+    removed = [one for one in _named(settings.bands or (), size) if one not in (band, FULL)]
+    removed = removed or [one for one in default_bands(size, highest_radius) if one.kind == "bp"]
+    names = tuple(settings.layers)
+    looks = [LayerSpectra(names), *(LayerChange(names, one) for one in removed)]
+    return [Condition(band, look, limit=settings.layers_limit) for look in looks]
 
 
 def _told_apart(conditions: list[Condition]) -> list[Condition]:
@@ -205,16 +223,15 @@ def _attacked(
         elif name != THROUGH:
             targets += _named([name], size)
     attacks = config.attacks(methods, list(dict.fromkeys(targets)), seed)
-    controls = config.controls()
-    _check_count(len(attacks) * len(config.placement) * len(inputs) * len(controls))
+    _check_count(len(attacks) * len(config.placement) * len(inputs))
     # In this order, the conditions that share one run of an attack are neighbours.
-    planned = list(product(attacks, config.placement, inputs, controls))
+    planned = list(product(attacks, config.placement, inputs))
     if THROUGH in names:
-        adaptive = config.attacks(methods, [FULL], seed)
-        planned += product(adaptive, ["adaptive"], [training_band], controls)
+        planned += product(config.attacks(methods, [FULL], seed), ["adaptive"], [training_band])
     return [
-        Condition(band, control(attack), placement, limit=limit)
-        for attack, placement, band, control in planned
+        Condition(band, perturbation, placement, limit=limit)
+        for attack, placement, band in planned
+        for perturbation in config.measured_of(attack)
     ]
 
 

@@ -10,6 +10,7 @@ from lightning_freq.attacks import (
     METHODS,
     ROLES,
     Attack,
+    MinNormAttack,
     ThoroughAttack,
     make_attack,
 )
@@ -19,27 +20,36 @@ from lightning_freq.attacks.losses import TARGET_RULES, loss_name
 from lightning_freq.attacks.norms import NORMS, norm_name
 from lightning_freq.errors import MAX_IMAGES, InputError, check_choice, check_range
 from lightning_freq.evaluation.perturbations import PerturbationText
-from lightning_freq.evaluation.perturbations.attack import Attacked, MatchedNoise, Rounded
+from lightning_freq.evaluation.perturbations.attack import (
+    Attacked,
+    MatchedNoise,
+    Rounded,
+    as_perturbation,
+)
 from lightning_freq.parsing import Section, as_list
 from lightning_freq.spectral import FULL, Band, parse_bands, without_files
+from lightning_freq.spectral.masks import RandomMask
 
 PLACEMENTS = ("filter_first", "filter_last", "adaptive")
 THROUGH = "through"
+_CASCADES = (ThoroughAttack.method, MinNormAttack.method)
 _STEPWISE = ("steps", "step_size", "random_start", "loss", "target")
 
 
 @dataclass(frozen=True)
 class AttackConfig(Section):
     method: list[str] | None = None
-    """One or more of `fpgd`, `fpgd_l`, `strict`, `apgd`, the black-box `zoo` and `square`, and
-    `thorough`, or `none`. By default `fpgd` in `train`. In `eval`, another attack setting asks
-    for `thorough`, or for `fpgd` if only stepwise methods have it. Otherwise there is no attack."""
+    """One or more of `fpgd`, `fpgd_l`, `strict`, `apgd`, the black-box `zoo` and `square`,
+    `thorough`, and `min_norm` for distances, or `none`. By default `fpgd` in `train`. In `eval`,
+    another attack setting asks for `thorough`, or for `fpgd` if only stepwise methods have it.
+    Otherwise there is no attack."""
     bands: list[str] = field(default_factory=lambda: ["in", "out"])
     """Attack bands: names, ranges, `in` for the training band and `out` for its complement.
     `through` is every frequency, attacked through the training band's filter. `eval` and
     `analyze` add it by default for a model that was trained on a band."""
     eps: list[float] = field(default_factory=lambda: [1 / 255])
-    """One or more budgets in `attack.norm`, on the pixel scale of [0, 1]: `2/255`."""
+    """One or more budgets in `attack.norm`, on the pixel scale of [0, 1]: `2/255`.
+    `min_norm` needs none."""
     steps: int = 10
     """The number of gradient steps, T. `thorough` sets its own."""
     step_size: float | None = None
@@ -64,6 +74,8 @@ class AttackConfig(Section):
     class will do."""
     queries: int = DEFAULT_QUERIES
     """The most forward passes that `zoo` and `square` spend on an image."""
+    save: bool = False
+    """Keep the attacked images under `attacked/` in the run's folder, as float32 with their ids."""
 
     def __post_init__(self, given: frozenset[str]) -> None:
         super().__post_init__(given)
@@ -72,8 +84,9 @@ class AttackConfig(Section):
             if getattr(self, key) == []:
                 raise InputError(f"attack.{key} is empty. For no attack, set attack.method=none.")
         for method in self.method or ():
-            known = (*METHODS, *BLACK_BOX_METHODS, ThoroughAttack.method, "none")
-            check_choice("attack.method", method, known)
+            check_choice(
+                "attack.method", method, (*METHODS, *BLACK_BOX_METHODS, *_CASCADES, "none")
+            )
         for placement in self.placement:
             check_choice("attack.placement", placement, PLACEMENTS)
         for name in self.bands:
@@ -84,11 +97,11 @@ class AttackConfig(Section):
         object.__setattr__(self, "norm", norm_name("attack.norm", self.norm))
         if self.target is not None:
             check_choice("attack.target", str(self.target), TARGET_RULES)
-        if self.method == [ThoroughAttack.method] and (self.loss or self.target):
+        if self.method and set(self.method) <= set(_CASCADES) and (self.loss or self.target):
             raise InputError(
                 f"attack.{'loss' if self.loss else 'target'} has no effect on "
-                "attack.method=thorough, which chooses its own losses and classes. Leave it out, "
-                "or use a method such as apgd."
+                f"attack.method={self.method[0]}, which chooses its own losses and classes. Leave "
+                "it out, or use a method such as apgd."
             )
         for eps in self.eps:
             NORMS[self.norm].check("attack.", eps, self.step_size)
@@ -131,16 +144,28 @@ class AttackConfig(Section):
                 loss=loss,
                 target=self.target,
             )
-            for method, band, eps, loss in product(methods, bands, self.eps, losses)
+            for method, band, eps, loss in product(methods, bands, sorted(self.eps), losses)
             # Square knows only the full band. Asked for other bands alone, it says so.
             if method != "square" or band == FULL or FULL not in bands
         )
-        return list(dict.fromkeys(attacks))
+        found = list(dict.fromkeys(attacks))
+        # Bands differ in their number of bins, so a random mask of as many stands beside each.
+        controls = [
+            MinNormAttack(RandomMask(one.band, seed % 10**9), self.norm, seed)
+            for one in found
+            if isinstance(one, MinNormAttack)
+            and not (one.band == FULL or isinstance(one.band, RandomMask))
+        ]
+        return list(dict.fromkeys([*found, *controls]))
 
-    def controls(self) -> list[type[Attacked]]:
-        """What is measured of each attack: itself, and then the controls that are asked for."""
-        asked = {Attacked: True, Rounded: self.round_8bit, MatchedNoise: self.noise_control}
-        return [kind for kind, is_asked in asked.items() if is_asked]
+    def measured_of(self, attack: Attack) -> list[Attacked]:
+        """The attack itself, and then the controls that are asked for. Distances have none."""
+        measured = [as_perturbation(attack)]
+        if self.round_8bit and not isinstance(attack, MinNormAttack):
+            measured.append(Rounded(attack))
+        if self.noise_control and not isinstance(attack, MinNormAttack):
+            measured.append(MatchedNoise(attack))
+        return measured
 
 
 @dataclass(frozen=True)
@@ -173,9 +198,17 @@ class EvalConfig:
     """Common corruptions to measure under, at five severities: the folder of a stored set such as
     CIFAR-10-C or ImageNet-C, or names such as `fog` to compute, or `all`. Names after a folder
     choose among its corruptions. In `train` they see `sweep_limit` images."""
+    layers: list[str] | None = None
+    """Modules of the network to look into, by name, or `auto` for its stages. Each gets the
+    spectrum of its features, and their change when one of `bands` is taken from the input."""
+    layers_limit: int = 128
+    """The images that `layers` are measured on."""
 
     def __post_init__(self) -> None:
-        _as_lists(self, "bands")
+        if isinstance(self.layers, str):
+            object.__setattr__(self, "layers", as_list(self.layers))
+        _as_lists(self, "bands", "layers")
+        check_range("eval.layers_limit", self.layers_limit, 1, MAX_IMAGES)
         if (asked := self.corruptions) is not None:
             items = asked if isinstance(asked, list | tuple) else as_list(os.fspath(asked))
             object.__setattr__(self, "corruptions", list(map(os.fspath, items)) or None)

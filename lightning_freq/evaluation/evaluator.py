@@ -24,6 +24,7 @@ from lightning_freq.evaluation.perturbations.base import Perturbation, Perturbed
 from lightning_freq.fp32 import disable_tf32
 from lightning_freq.spectral import Fill, chunk_size, radial_energy
 from lightning_freq.spectral.energy import BandEnergy
+from lightning_freq.store.attacked import PIXELS
 from lightning_freq.store.records import SCHEMA, concatenated
 
 Columns = dict[str, Any]
@@ -42,6 +43,8 @@ class Evaluator:
     """Where the batches come from. A perturbation of two images takes its second from there."""
     classes: Sequence[int] = ()
     """The outputs that the data has. If the model has more, records get a rank among these too."""
+    keeps_attacked: bool = False
+    """Whether records bring their attacked image, in the column `store.attacked.PIXELS`."""
     _checked: CheckedModel | None = field(default=None, init=False)
 
     def records(
@@ -82,7 +85,7 @@ class Evaluator:
                 columns = _spectrum_columns(inputs, batch.count(condition.gradient_limit))
                 columns |= {name: x[:count] for name, x in energy().columns(inputs.band).items()}
             else:
-                logits, columns = _perturbed(inputs, condition.perturbation)
+                logits, columns = _perturbed(inputs, condition.perturbation, self.keeps_attacked)
             columns |= outcome(logits, inputs.labels)
             # An attack stops at any wrong output, so it has not tried to win among these.
             is_attack = isinstance(condition.perturbation, Attacked)
@@ -109,7 +112,9 @@ def _spectrum_columns(inputs: PerturbationInput, gradients: int) -> Columns:
     return {"gradient_spectrum": gradient_spectrum(inputs.model, pixels, labels)}
 
 
-def _perturbed(inputs: PerturbationInput, perturbation: Perturbation) -> tuple[Tensor, Columns]:
+def _perturbed(
+    inputs: PerturbationInput, perturbation: Perturbation, keeps_attacked: bool
+) -> tuple[Tensor, Columns]:
     result = perturbation.apply(inputs)
     if not isinstance(result, Perturbed) or result.pixels.shape != inputs.pixels.shape:
         raise InputError(
@@ -120,6 +125,8 @@ def _perturbed(inputs: PerturbationInput, perturbation: Perturbation) -> tuple[T
     columns = dict(result.columns)
     if "l2" not in columns:
         columns |= sizes(result.pixels - inputs.pixels)
+    if keeps_attacked and isinstance(perturbation, Attacked):
+        columns[PIXELS] = result.pixels.flatten(1)
     return logits, columns
 
 

@@ -26,6 +26,7 @@ def draw_conditions(
     label: Tensor | None = None,
     classes: Sequence[str] = (),
     further: Sequence[Perturbation] = (),
+    more_rows: Sequence[Sequence[pictures.Tile]] = (),
 ) -> Image.Image:
     """One image, 1×C×H×W, through each input band, then the first band's input perturbed."""
 
@@ -50,7 +51,7 @@ def draw_conditions(
         inputs = PerturbationInput(cache, 1, conditions[0].band, "filter_first")
         perturbed = {one.key: one.apply(inputs).pixels for one in further}
         rows.append([pictures.Tile(key, x[0], note=answer(x)) for key, x in perturbed.items()])
-    return pictures.draw(rows)
+    return pictures.draw([*rows, *more_rows])
 
 
 def _no_others(images: Images) -> Others:

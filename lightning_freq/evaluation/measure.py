@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyarrow.compute as pc
@@ -31,6 +32,7 @@ from lightning_freq.evaluation.shortcuts import with_maps
 from lightning_freq.fp32 import disable_tf32
 from lightning_freq.models.classifier import Classifier, fit_to, with_channels
 from lightning_freq.report.terminal import Progress
+from lightning_freq.store.attacked import PIXELS, discard_parts, join_parts, save_part
 from lightning_freq.store.records import RecordInfo, Records, concatenated
 from lightning_freq.store.run_folder import RunFolder
 
@@ -55,20 +57,23 @@ def measure(
     epoch: int = 0,
     bf16: bool = False,
     folder: RunFolder | None = None,
+    attacked: Path | None = None,
 ) -> Measurement:
     """A record for each image under each condition. Every process must call it.
 
     The first condition is the classifier's own band, unperturbed. With a `folder`, records are
     saved there in parts, images that it holds already are not measured again, and only the first
-    process gets the records back. A signal raises `Interrupted` on every process.
+    process gets the records back. Attacked images are saved in `attacked`, if it is given. A signal
+    raises `Interrupted` on every process.
     """
     with measuring(classifier, seed):
         images = ranks.on_every(lambda: fit(classifier, images))
         conditions = ranks.on_every(
             lambda: with_pairings(conditions, images, classifier.mean.device)
         )
+        evaluator = _evaluator(classifier, images, conditions, seed)
         evaluator = replace(
-            _evaluator(classifier, images, conditions, seed), run=run, epoch=epoch, bf16=bf16
+            evaluator, run=run, epoch=epoch, bf16=bf16, keeps_attacked=bool(attacked)
         )
         attacks = attacks_in(conditions)
         info = replace(
@@ -78,7 +83,8 @@ def measure(
             curves=sorted({attack.method for attack in attacks if attack.traces_curve}),
             bounded=sorted({attack.method for attack in attacks if attack.respects_eps}),
         )
-        records = _all_records(evaluator, images, info, classifier.mean.device, folder)
+        parts = _Parts(folder, attacked, (images.channels, *images.size))
+        records = _all_records(evaluator, images, info, classifier.mean.device, parts)
         is_first = ranks.rank() == 0
         if is_first or folder is None:
             records = with_chance_warning(
@@ -95,7 +101,7 @@ def rehearse(classifier: Classifier, images: BatchSource, conditions: Sequence[C
     # One condition of each family. The clean one takes a gradient, as an attack would, and a
     # search for shortcuts cannot be tried on two images. Corruptions have checks of their own.
     kinds = {one.columns()["family"]: one for one in reversed(conditions)}
-    untried = ("attack", "control", "shortcuts", "corruption")
+    untried = ("attack", "control", "distance", "shortcuts", "corruption")
     few = [kinds[name] for name in kinds if name not in untried]
     with measuring(classifier, 0), capture_warnings():
         images = fit(classifier, images)
@@ -156,21 +162,21 @@ def _all_records(
     images: BatchSource,
     info: RecordInfo,
     device: torch.device,
-    folder: RunFolder | None,
+    parts: "_Parts",
 ) -> Records:
-    done = ranks.on_first(lambda: _saved_images(folder))
+    folder, done = parts.folder, ranks.on_first(parts.resume)
     if done and folder is not None:
         ranks.say(f"Resuming {folder.path} after {len(done):,} images.")
     evaluator = with_maps(evaluator, None if folder is None else folder.parts, device)
     progress = Progress(
         "Evaluating", len(images), "images", done=len(done), shown=ranks.rank() == 0
     )
-    parts, count = _Parts(folder), 0
+    count = 0
     with closing(images.own_batches(device, done)) as batches, closing(progress), closing(parts):
         while found := _next_round(evaluator, batches, info, parts):
             count += found
             progress.advance(found)
-    records = parts.joined()
+    records = ranks.on_every(parts.joined)
     if ranks.on_first(lambda: not len(records.table)):
         raise InputError(
             "every image is damaged. `lightning-freq check` lists the causes."
@@ -211,34 +217,45 @@ def _measure_next(
 class _Parts:
     """Keeps records in memory or, on the first process, saves them every few seconds."""
 
-    def __init__(self, folder: RunFolder | None) -> None:
-        self._folder = folder
+    def __init__(
+        self, folder: RunFolder | None, attacked: Path | None, shape: tuple[int, int, int]
+    ) -> None:
+        self.folder, self._shape = folder, shape
+        self._attacked = attacked if ranks.rank() == 0 else None
         self._pending: list[Records] = []
         self._saved_at = time.monotonic()
 
+    def resume(self) -> set[str]:
+        """The images that an earlier launch has measured."""
+        records = self.folder and self.folder.read_records()
+        if records:
+            return {*pc.unique(records.table["image"]).to_pylist(), *records.info.skipped}
+        if self._attacked:
+            discard_parts(self._attacked)
+        return set()
+
     def add(self, records: Records) -> None:
-        if self._folder is None or ranks.rank() == 0:
+        if PIXELS in records.columns:
+            if self._attacked:
+                save_part(self._attacked, records.table, self._shape)
+            records = replace(records, table=records.table.drop_columns(PIXELS))
+        if self.folder is None or ranks.rank() == 0:
             self._pending.append(records)
         if time.monotonic() - self._saved_at > _SECONDS_BETWEEN_SAVES:
             self.close()
 
     def close(self) -> None:
-        if self._folder is not None and self._pending:
+        if self.folder is not None and self._pending:
             pending, self._pending = self._pending, []
-            self._folder.add_part(Records.join(pending))
+            self.folder.add_part(Records.join(pending))
             self._saved_at = time.monotonic()
 
     def joined(self) -> Records:
-        if self._folder is not None and ranks.rank() == 0:
-            return self._folder.read_records() or Records()
+        if self._attacked:
+            join_parts(self._attacked)
+        if self.folder is not None and ranks.rank() == 0:
+            return self.folder.read_records() or Records()
         return Records.join(self._pending) if self._pending else Records()
-
-
-def _saved_images(folder: RunFolder | None) -> set[str]:
-    records = None if folder is None else folder.read_records()
-    if records is None:
-        return set()
-    return {*pc.unique(records.table["image"]).to_pylist(), *records.info.skipped}
 
 
 def _picture(

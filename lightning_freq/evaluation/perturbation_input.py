@@ -34,6 +34,7 @@ class BatchCache:
         self._find_others = find_others
         self._clean_logits: dict[Band, Tensor] = {}
         self._last_shared: tuple[object, Any] | None = None
+        self.memos: dict[object, dict[object, Any]] = {}
 
     def count(self, limit: int | None) -> int:
         """How many of these images are among the first `limit` of the evaluation."""
@@ -99,6 +100,16 @@ class PerturbationInput:
     def is_random(self) -> bool:
         """Whether the model gives one image different outputs."""
         return self._cache.is_random
+
+    @property
+    def fill(self) -> Fill:
+        """The grey that a high-passed image sits on."""
+        return self._cache.fill
+
+    @property
+    def memo(self) -> dict[object, Any]:
+        """Notes that last for this batch, for the conditions with this band and placement."""
+        return self._cache.memos.setdefault((self.placement, self.band, self.count), {})
 
     def others(self) -> Others:
         """For each image another of a different class, filtered as `pixels` is."""

@@ -15,11 +15,12 @@ from lightning_freq.models.classifier import Classifier, probe_images, weight_dt
 Module = TypeVar("Module", bound=nn.Module)
 
 
-def frozen_copy(classifier: Classifier) -> Classifier:
+def frozen_copy(classifier: Classifier, *, fold: bool = True) -> Classifier:
     """An eval-mode copy without weight gradients, channels last and with BatchNorm folded.
 
     Each of the two changes is kept only if a probe gives the same logits after it: a network may
     call `view`, give a convolution's output a second use, or standardise its weights on the fly.
+    Without `fold`, each layer also gives what it gave before.
     """
     frozen = copy_of(classifier).eval().requires_grad_(False)
     # In half precision a change cannot be told from rounding, and folding adds to that.
@@ -27,7 +28,7 @@ def frozen_copy(classifier: Classifier) -> Classifier:
         return frozen
     if not frozen.channels_last:
         frozen = _changed_if_same(frozen, _to_channels_last)
-    return _changed_if_same(frozen, _fold_norms)
+    return _changed_if_same(frozen, _fold_norms) if fold else frozen
 
 
 @torch.no_grad()  # Or the weights of a TorchScript copy would be computed from the original's.

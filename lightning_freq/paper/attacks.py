@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import pandas as pd
 
 from lightning_freq.paper.claims import CONTROLLED, PAPERS, Row, claim
+from lightning_freq.paper.distances import BY_DISTANCE, by_distance
 from lightning_freq.paper.equal_accuracy import AT_EQUAL_ACCURACY, Side, compared
 from lightning_freq.paper.outcomes import (
     bins,
@@ -21,7 +22,14 @@ from lightning_freq.report.one_run import examples
 from lightning_freq.report.page import Figure
 from lightning_freq.report.sections.attacks import STAR_NOTE, attack_matrices, budget_curves
 from lightning_freq.results.aggregate import TOP1
-from lightning_freq.results.keys import WORST_CASE, budget_name, describe, keys_of, sorted_bands
+from lightning_freq.results.keys import (
+    DISTANCE,
+    WORST_CASE,
+    budget_name,
+    describe,
+    keys_of,
+    sorted_bands,
+)
 from lightning_freq.results.run import Run, stacked
 from lightning_freq.results.statistics import proportion
 from lightning_freq.spectral import Band
@@ -32,8 +40,8 @@ def draw(groups: Mapping[str, Sequence[Run]]) -> Iterator[Figure]:
     attacked, views, adaptive, energy, rings = (
         groups.get(name, ()) for name in ("attack", "views", "adaptive", "energy", "rings")
     )
-    yield from _claim_4(views, adaptive, energy)
-    yield from _claim_on_rings(attacked, views, rings, adaptive)
+    yield from _claim_4(views, adaptive, energy, groups.get("distances", ()))
+    yield from _claim_on_rings(attacked, views, rings, adaptive, groups.get("ring_distances", ()))
     if attacked:
         yield from _by_band(attacked)
         yield from budget_curves(attacked)
@@ -44,21 +52,26 @@ def draw(groups: Mapping[str, Sequence[Run]]) -> Iterator[Figure]:
 
 
 def _claim_4(
-    views: Sequence[Run], adaptive: Sequence[Run], energy: Sequence[Run]
+    views: Sequence[Run], adaptive: Sequence[Run], energy: Sequence[Run], distances: Sequence[Run]
 ) -> Iterator[Figure]:
     rows = list(map(_transferred_attack, views))
     for name in names(views, adaptive, energy):
         rows += _adaptive_attack(name, named(adaptive, name), "adaptive", "the same L∞")
         rows += _adaptive_attack(name, named(energy, name), "energy", "the same energy")
+    for run in distances:
+        for low in _low_bands(run):
+            sides = (Side(run, band, "full", "adaptive") for band in ("full", low))
+            rows += by_distance(Row(run.name, CONTROLLED, "filtered over unfiltered", low), *sides)
     return claim(
         "4",
         "Claim 4. Low-frequency features are more robust",
         "The paper attacks the unfiltered model and filters afterwards, here on images that are "
         "right both ways. The filter discards most of the attack, so that measures transfer. In "
         "the controls the attacker knows the filter. The paper does not say that a filter is a "
-        f"defence, so a small controlled difference does not go against it. {AT_EQUAL_ACCURACY}",
+        f"defence, so a small controlled difference does not go against it. {AT_EQUAL_ACCURACY} "
+        + BY_DISTANCE,
         rows,
-        [*views, *adaptive, *energy],
+        [*views, *adaptive, *energy, *distances],
     )
 
 
@@ -88,21 +101,38 @@ def _adaptive_attack(name: str, run: Run | None, group: str, budget: str) -> Ite
 
 
 def _claim_on_rings(
-    attacked: Sequence[Run], views: Sequence[Run], rings: Sequence[Run], adaptive: Sequence[Run]
+    attacked: Sequence[Run],
+    views: Sequence[Run],
+    rings: Sequence[Run],
+    adaptive: Sequence[Run],
+    distances: Sequence[Run],
 ) -> Iterator[Figure]:
     rows = [row for run in attacked for row in _rings_of_one_width(run, named(views, run.name))]
     for name in names(attacked, rings):
         rows += _rings_of_equal_bins(name, named(rings, name), named(adaptive, name))
+    for run in distances:
+        rows += _ring_distances(run)
     return claim(
         "rings",
         "The paper's claim that F-PGD-L harms more in the lowest ring than elsewhere",
         "Top-1 under F-PGD-L in one ring, minus in the lowest, on the images that are right both "
         "unfiltered and through the low band. Above zero, the lowest ring harms more. The paper's "
         "rings have one width, so the outer ones hold many more bins. The controls hold equally "
-        "many, and take the budget at which nearest to half of the images survive in all rings.",
+        "many, and take the budget at which nearest to half of the images survive in all rings. "
+        "A ratio of distances above 1 says the same, and needs no budget.",
         rows,
-        [*attacked, *rings],
+        [*attacked, *rings, *distances],
     )
+
+
+def _ring_distances(run: Run) -> Iterator[Row]:
+    rings = sorted_bands(run.of_family(DISTANCE)["attack_band"])
+    if rings and _hold_equally_many_bins(rings):
+        lowest, *others = (Side(run, run.info.band, ring, "filter_first") for ring in rings)
+        for side in others:
+            case = f"{side.attack_band} over {lowest.attack_band}"
+            row = Row(run.name, CONTROLLED, "rings of equally many bins", case)
+            yield from by_distance(row, lowest, side)
 
 
 def _rings_of_one_width(run: Run, views: Run | None) -> Iterator[Row]:

@@ -11,13 +11,19 @@ import pandas as pd
 from lightning_freq.report.page import Figure
 from lightning_freq.report.tables import without_empty_columns
 from lightning_freq.results.run import Run
-from lightning_freq.results.statistics import Estimate, paired, proportion
+from lightning_freq.results.statistics import Estimate, median, paired, proportion
 
 PAPERS, CONTROLLED, UNCONTROLLED, PLACEBO = "paper's", "controlled", "uncontrolled", "placebo"
 _KINDS = [PAPERS, CONTROLLED, UNCONTROLLED, PLACEBO]
 _IN_FINDINGS = {PAPERS: "The paper's statistic", CONTROLLED: "Controlled"}
 # For each unit, the factor and the format that a number is shown with.
-_UNITS = {"points": (100, "+.1f"), "%": (100, ".1f"), "r": (1, ".2f"), "cycles": (1, ".1f")}
+_UNITS = {
+    "points": (100, "+.1f"),
+    "%": (100, ".1f"),
+    "r": (1, ".2f"),
+    "cycles": (1, ".1f"),
+    "times": (1, ".2f"),
+}
 _UNKNOWN = Estimate(math.nan, math.nan, math.nan)
 
 
@@ -67,6 +73,12 @@ class Row:
         residual = self.difference(ratio * denominator, numerator, peers)
         estimate = Estimate(*(ratio + end / pair.first for end in residual.estimate))
         return replace(residual, estimate=estimate, unit="%")
+
+    def median_ratio(self, ratios: pd.DataFrame) -> Self:
+        if ratios.empty:
+            return self.withheld("No image qualifies.")
+        images, seeds = ratios.shape
+        return replace(self, estimate=median(ratios), unit="times", images=images, seeds=seeds)
 
     def noting(self, text: str) -> Self:
         return replace(self, note=f"{self.note} {text}".strip())

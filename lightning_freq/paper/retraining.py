@@ -7,6 +7,7 @@ from scipy import stats
 
 from lightning_freq.errors import quoted
 from lightning_freq.paper.claims import CONTROLLED, PAPERS, Row, claim, data_beside_the_papers
+from lightning_freq.paper.distances import BY_DISTANCE, by_distance
 from lightning_freq.paper.equal_accuracy import AT_EQUAL_ACCURACY, Side, compared
 from lightning_freq.paper.outcomes import (
     MIN_CLASS_IMAGES,
@@ -55,7 +56,7 @@ def draw(groups: Mapping[str, Sequence[Run]]) -> Iterator[Figure]:
     if matrix:
         yield from _accuracy(matrix)
         yield from _claim_1(matrix, trained)
-    yield from _claim_on_robustness(attacked, budgets, adaptive)
+    yield from _claim_on_robustness(attacked, budgets, adaptive, groups.get("distances", ()))
     if attacked:
         yield from _robustness(attacked)
     if matrix:
@@ -146,19 +147,26 @@ def _halfway(run: Run, trained: Sequence[Run]) -> str:
 
 
 def _claim_on_robustness(
-    attacked: Sequence[Run], budgets: Sequence[Run], adaptive: Sequence[Run]
+    attacked: Sequence[Run],
+    budgets: Sequence[Run],
+    adaptive: Sequence[Run],
+    distances: Sequence[Run],
 ) -> Iterator[Figure]:
-    runs, rows = [*attacked, *budgets, *adaptive], []
+    runs, rows = [*attacked, *budgets, *adaptive, *distances], []
     for name in names(run for run in runs if run.info.band != "full"):
         rows += _under_fpgd(named(attacked, name), standard_model(attacked))
         rows += _attacked_in_its_band(name, budgets)
         rows += _attacked_before_its_filter(name, adaptive)
+        if (run := named(distances, name)) and (standard := standard_model(distances)):
+            sides = (Side(one, one.info.band, "full", "adaptive") for one in (standard, run))
+            rows += by_distance(Row(name, CONTROLLED, "retrained over standard"), *sides)
     return claim(
         "retrained",
         "The paper's claim that a model retrained on a band is less robust than the standard one",
         f"Top-1 under attack, of the retrained model minus the standard one. {AT_EQUAL_ACCURACY} "
         "No row controls for amplitude: one ε is a far larger share of a faint band than of the "
-        "whole image, so any model that is confined to an outer band will be less robust in it.",
+        "whole image, so any model that is confined to an outer band will be less robust in it. "
+        + BY_DISTANCE,
         rows,
         runs,
     )

@@ -22,7 +22,7 @@ _TITLES = {
     "ky": "vertical frequency (cycles per image)",
     "kx": "horizontal frequency (cycles per image)",
 }
-_FRACTIONS = ("top1", "bins_kept", "share", "error", "precision", "change")
+_FRACTIONS = ("top1", "bins_kept", "share", "error", "precision", "change", "relative_change")
 _WIDTH, _FACET_WIDTH, _HEIGHT, _COLUMNS = 520, 280, 240, 3
 
 
@@ -113,7 +113,7 @@ def matrix(
         alt.Y(**_category(table, y), axis=alt.Axis(labelOverlap=not labelled)),
         tooltip=_tooltip(table),
     )
-    scale = alt.Scale(scheme="viridis", domain=[0, 1])
+    scale = alt.Scale(scheme="viridis", domain=[0, 1], clamp=True)
     shade = alt.Color(f"{value}:Q", scale=scale, title=_title(value), legend=alt.Legend(format="%"))
     layers = [base.mark_rect().encode(shade)]
     if labelled:

@@ -17,8 +17,9 @@ from PIL import Image
 
 from lightning_freq.errors import InputError
 from lightning_freq.report.charts import Chart, specification
-from lightning_freq.report.tables import is_numeric, to_latex, write_csv
+from lightning_freq.report.tables import is_numeric, to_latex
 from lightning_freq.store.files import replacing, write_text
+from lightning_freq.store.tables import write_csv
 
 _VEGA_LITE = ".".join(alt.VEGALITE_VERSION.split(".")[:2])
 _PRINT_DPI = 300

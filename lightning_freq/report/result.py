@@ -13,13 +13,15 @@ from lightning_freq.report.findings import UNFINISHED, image_notes, is_unfinishe
 from lightning_freq.report.page import Figure
 from lightning_freq.report.report import result_page, run_findings, run_page
 from lightning_freq.report.sections import listed_families, sections_for
+from lightning_freq.report.sections.layers import layer_changes
 from lightning_freq.report.sections.shortcuts import shortcut_rates
-from lightning_freq.report.tables import write_csv
 from lightning_freq.report.terminal import print_table
 from lightning_freq.results.corruptions import by_corruption
+from lightning_freq.results.distances import by_band
 from lightning_freq.results.run import Run
 from lightning_freq.store.records import Records
 from lightning_freq.store.run_folder import RunFolder
+from lightning_freq.store.tables import write_csv
 
 
 class Result(Run):
@@ -43,6 +45,8 @@ class Result(Run):
         stages: How many images each stage of the thorough attack fooled.
         shortcuts: Each class's dominant-frequency map and its verdict, if they were searched for.
         corruptions: Top-1 for each corruption and severity, if they were measured.
+        distances: The median distance from failing in each attack band, if it was measured.
+        layers: How much each layer changes without each band, if that was measured.
         epochs: Top-1 under each condition after each epoch.
         gradients: The spectrum of the input gradient after each epoch.
         records: Every record. `records.frame()` is a DataFrame.
@@ -78,6 +82,16 @@ class Result(Run):
     def corruptions(self) -> pd.DataFrame:
         """Top-1 for each corruption and severity, as in corruptions.csv, if asked for."""
         return by_corruption(self)
+
+    @cached_property
+    def distances(self) -> pd.DataFrame:
+        """The median distance in each attack band, as in distances.csv, if asked for."""
+        return by_band(self)
+
+    @cached_property
+    def layers(self) -> pd.DataFrame:
+        """Each layer's change without each band, as in layers.csv, if asked for."""
+        return layer_changes(self)
 
     @property
     def charts(self) -> dict[str, Figure]:

@@ -1,16 +1,13 @@
 """Tables as files, and as text for people."""
 
 from collections.abc import Sized
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from lightning_freq.results.keys import CLEAN, NORMS, UNCHANGED, budget_text, sorted_bands
-from lightning_freq.store.files import write_text
 
-_FORMULA_START = ("=", "+", "-", "@", "\t", "\r")
 _LATEX = str.maketrans(
     {sign: f"\\{sign}" for sign in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
@@ -26,17 +23,6 @@ _LATEX = str.maketrans(
     }
     | {"ε": r"$\varepsilon$", "∞": r"$_\infty$", "∈": r"$_\in$", "∉": r"$_\notin$"}
 )
-
-
-def write_csv(table: pd.DataFrame, path: Path) -> None:
-    """A leading quote keeps a spreadsheet from running a class or file name as a formula."""
-
-    def as_text(cell: Any) -> Any:
-        return f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULA_START) else cell
-
-    texts = table.select_dtypes(exclude="number")
-    safe = table.assign(**{str(name): texts[name].map(as_text) for name in texts})
-    write_text(path, safe.rename(columns=as_text).to_csv(index=False, lineterminator="\n"))
 
 
 def is_numeric(column: pd.Series) -> bool:

@@ -14,6 +14,7 @@ from lightning_freq.results.keys import (
     ATTACKED,
     BLACK_BOX,
     CLEAN,
+    DISTANCE,
     KEY,
     THREAT,
     UNCHANGED,
@@ -321,7 +322,7 @@ def _note(key: Key, attempted: pd.DataFrame, size: tuple[int, int]) -> str:
         if attempted["masked"].eq(True).any():
             return "not measured: the gradients are masked"
         return "not measured: the attack failed where ε allows any image"
-    is_filtered = key.family in ATTACKED and key.placement != "filter_first"
+    is_filtered = key.family in (*ATTACKED, DISTANCE) and key.placement != "filter_first"
     if is_filtered and not Band.parse(key.band).overlaps(Band.parse(key.attack_band), *size):
         return UNCHANGED
     return ""

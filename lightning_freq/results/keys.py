@@ -8,7 +8,7 @@ import pandas as pd
 from lightning_freq.errors import InputError
 from lightning_freq.spectral import Band
 
-CLEAN, ATTACK, CONTROL = "clean", "attack", "control"
+CLEAN, ATTACK, CONTROL, DISTANCE = "clean", "attack", "control", "distance"
 ATTACKED = [ATTACK, CONTROL]
 WORST_CASE = "worst_case"
 UNCHANGED = "unchanged by construction"

@@ -8,6 +8,7 @@ margin is Student's, so that it holds for as few as two. Both contain the noise 
 image, which makes the sum a little wide.
 """
 
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -68,6 +69,30 @@ def proportion(outcomes: pd.DataFrame | pd.Series) -> Estimate:
     means = by_seed.mean()
     low, high = seed_interval(means.mean(), means.std(), means.count(), by_seed.count().min())
     return Estimate(float(means.mean()), float(low), float(high))
+
+
+def median(values: pd.DataFrame | pd.Series) -> Estimate:
+    """The least value that at most half of the values exceed. They may be infinite.
+
+    The interval holds the values at which the interval of that share covers one half.
+    """
+    by_seed = pd.DataFrame(values).dropna(how="all")
+    candidates = np.unique(by_seed.stack().dropna())
+    if not len(candidates):
+        return Estimate(np.nan, np.nan, np.nan)
+
+    def first_below_half(end: int) -> float:
+        def is_below(value: float) -> bool:
+            return proportion((by_seed > value).where(by_seed.notna()))[end] <= 0.5
+
+        place = bisect_left(candidates, True, key=is_below)
+        return float(candidates[place]) if place < len(candidates) else np.inf
+
+    value, low, high = map(first_below_half, range(3))
+    # A few values cannot rule out a median below them all.
+    return Estimate(
+        value, low if exact_interval(len(by_seed), len(by_seed))[0] > 0.5 else 0.0, high
+    )
 
 
 def paired(

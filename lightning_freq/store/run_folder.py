@@ -48,6 +48,7 @@ class RunFolder:
         self.report = self.path / "report.html"
         self.examples = self.path / "examples.png"
         self.images = self.path / "images.parquet"
+        self.attacked = self.path / "attacked"
         self.parts = self.path / "parts"
         self.metrics = MetricsFile(self.path / "metrics.csv")
         self.checkpoints = Checkpoints(self.path / "checkpoints")

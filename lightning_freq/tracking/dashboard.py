@@ -46,6 +46,7 @@ def build_workspace(entity: str, project: str) -> Any:
             by_epoch("Attacked inside and outside the band", *attacks),
             panels.ScatterPlot(title="F∈-PGD against F∉-PGD", x=attacks[0], y=attacks[1]),
             logged_chart(BUDGET_CHART, "Top-1 against ε", "ε × 255"),
+            by_epoch("Median distance in each band", prefix="distance/"),
             panels.MediaBrowser(media_keys=[EXAMPLES]),
         ],
         "Runs side by side": [

@@ -13,6 +13,7 @@ from PIL import Image
 from lightning_freq.data.batch_source import BatchSource
 from lightning_freq.data.external.values import check_inputs
 from lightning_freq.distributed import ranks
+from lightning_freq.errors import InputError
 from lightning_freq.evaluation.conditions import Condition, training_conditions
 from lightning_freq.evaluation.config import AttackConfig, EvalConfig
 from lightning_freq.evaluation.measure import measure, measuring, rehearse
@@ -84,6 +85,7 @@ class BandEvaluation(Callback):
             model.declared_normalisation(),
             inputs,
             seed,
+            fold=not settings.get("layers"),
         )
         self._seed = seed
         self._attack = attack if isinstance(attack, AttackConfig) else AttackConfig(**attack or {})
@@ -105,6 +107,8 @@ class BandEvaluation(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._source = replace(self._source)
         self._in_loop, self._measured_epoch, self._validated = True, None, None
+        if self._attack.save and self.folder is None:
+            raise InputError("saving attacked images needs a folder. Give BandEvaluation out=.")
         if stage != "predict":
             check_trainer(trainer, pl_module, stage, self._source.has_own_loader)
         # What a module caches in inference mode could not be used for the attacks' gradients.
@@ -186,6 +190,7 @@ class BandEvaluation(Callback):
                 seed=self._seed,
                 run=self.folder.path.resolve().name if self.folder else "",
                 epoch=trainer.current_epoch,
+                attacked=self.folder.attacked if self.folder and self._attack.save else None,
             )
         self._measured_epoch = trainer.current_epoch
         result = Result(self.records)

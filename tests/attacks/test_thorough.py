@@ -5,7 +5,16 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_freq import FPGD, InputError, ResultWarning, StrictPGD, ThoroughAttack, analyze
+from lightning_freq import (
+    FPGD,
+    BandFilter,
+    InputError,
+    MinNormAttack,
+    ResultWarning,
+    StrictPGD,
+    ThoroughAttack,
+    analyze,
+)
 from lightning_freq.attacks import thorough
 from tests import reference, tiny
 from tests.attacks.test_guards import Apply
@@ -115,12 +124,13 @@ def test_the_passes_are_those_that_the_model_saw(random):
     model.register_forward_hook(lambda _, given, __: forward.append(len(given[0])))
     model.register_full_backward_hook(lambda _, given, __: backward.append(len(given[0])))
     result = ThoroughAttack(eps=0.005).run(model, images, labels, is_random=random)
-    assert result.forward_passes.sum() == sum(forward)
+    # One more pass looks for rounding in the model.
+    assert result.forward_passes.sum() + 1 == sum(forward)
     assert result.backward_passes.sum() == sum(backward) > 0
 
 
 MASKS = {
-    "rounding": lambda x: (x * 255).round() / 255,
+    "integers": lambda x: (x * 255).round().int() / 255,
     "misleading": lambda x: 2 * x.detach() - x,
     "ripples": lambda x: x + 1e-4 * torch.sin(1e6 * x),
 }
@@ -129,7 +139,7 @@ MASKS = {
 @pytest.mark.usefixtures("few_queries")
 @pytest.mark.parametrize(
     ("mask", "band", "norm", "eps"),
-    [*((mask, "full", "linf", 4 / 255) for mask in MASKS), ("rounding", "lp3", "l2", 0.4)],
+    [*((mask, "full", "linf", 4 / 255) for mask in MASKS), ("integers", "lp3", "l2", 0.4)],
 )
 def test_behind_masked_gradients_it_fools_images_and_calls_none_robust(mask, band, norm, eps):
     plain = linear(8, 3)
@@ -148,7 +158,7 @@ def test_behind_masked_gradients_it_fools_images_and_calls_none_robust(mask, ban
 
 @pytest.mark.usefixtures("few_queries")
 def test_a_masked_model_is_refused_unless_every_image_is_fooled():
-    model = nn.Sequential(Apply(MASKS["rounding"]), linear(8, 3))
+    model = nn.Sequential(Apply(MASKS["integers"]), linear(8, 3))
     images, labels = mid_grey(model, 8)
     with pytest.raises(InputError, match="cannot measure this model"):
         ThoroughAttack(eps=0.1 / 255)(model, images, labels)
@@ -212,3 +222,88 @@ def test_a_gpu_fools_the_same_images(before, band, norm, eps):
     on_cpu = attack.run(model, images, labels).fooled_step < 0
     on_gpu = attack.run(model.cuda(), images.cuda(), labels.cuda()).fooled_step < 0
     assert (on_cpu != on_gpu.cpu()).sum() <= 2
+
+
+ROUNDINGS = {
+    "round": lambda x: (x * 255).round() / 255,
+    "in place": lambda x: (x * 255).add_(0.5).floor_() / 255,
+    "function": lambda x: torch.round(x * 255) / 255,
+    "division": lambda x: (x * 255 + 0.5) // 1 / 255,
+}
+
+
+class Halves(nn.Module):
+    """The sum of two linear models, of which the second sees its input through `mask`."""
+
+    def __init__(self, mask):
+        super().__init__()
+        self.mask, self.first, self.second = mask, linear(8, 3), linear(8, 3)
+        self.second[1].weight.data = 2 * self.second[1].weight.data.roll(7, 1)
+        self.whole = linear(8, 3)
+        self.whole[1].weight.data = self.first[1].weight.data + self.second[1].weight.data
+
+    def forward(self, pixels):
+        return self.first(pixels) + self.second(self.mask(pixels))
+
+
+@pytest.mark.parametrize("rounding", ROUNDINGS)
+def test_gradients_pass_through_rounding_in_a_part_of_the_model(rounding):
+    model = Halves(ROUNDINGS[rounding])
+    images = ROUNDINGS["round"](mid_grey(model.whole, 48)[0])
+    labels = model(images).argmax(1)
+    truth = exactly_robust(model.whole, images, labels, "full", 3 / 255, 1)[0]
+    assert 5 < truth.sum() < FPGD(eps=3 / 255)(model, images, labels).robust.sum() - 5
+    assert torch.equal(ThoroughAttack(eps=3 / 255)(model, images, labels).robust, truth)
+
+
+@pytest.mark.usefixtures("few_queries")
+@pytest.mark.parametrize("mask", [torch.Tensor.detach, MASKS["integers"]])
+@pytest.mark.parametrize(
+    "attack", [ThoroughAttack(eps=1 / 255), MinNormAttack("lp3", "l2")], ids=str
+)
+def test_a_part_of_the_model_without_a_gradient_is_not_measured(mask, attack):
+    model = Halves(mask)
+    images, labels = mid_grey(model, 24)
+    with pytest.raises(InputError, match="cannot measure this model"):
+        attack(model, images, labels)
+
+
+def many_classes(classes):
+    """Every class has a weight of length 1, and its own share of that in the low band."""
+    torch.manual_seed(0)
+    noise = torch.randn(classes, 3, 16, 16)
+    noise += 4 * torch.rand(classes, 1, 1, 1) ** 8 * BandFilter("lp3")(noise)
+    weight = nn.functional.normalize((noise - noise.mean((2, 3), keepdim=True)).flatten(1))
+    model = nn.Sequential(nn.Flatten(), nn.Linear(768, classes, bias=False)).requires_grad_(False)
+    model[1].weight.copy_(weight)
+    images = 0.5 + 0.5 * weight[:60].view(-1, 3, 16, 16) + 0.05 * torch.randn(60, 3, 16, 16)
+    return model, images.clamp(0.2, 0.8), model(images.clamp(0.2, 0.8)).argmax(1)
+
+
+@pytest.mark.parametrize("classes", [100, 1000])
+def test_among_many_classes_it_finds_the_rival_that_is_nearest_within_the_band(classes):
+    model, images, labels = many_classes(classes)
+    truth = exactly_robust(model, images, labels, "lp3", 0.55, 2)[0]
+    result = ThoroughAttack("lp3", 0.55, "l2")(model, images, labels)
+    assert torch.equal(result.robust, truth)
+    assert "widen" in result.stage
+    assert torch.equal(MinNormAttack("lp3", "l2")(model, images, labels).distance > 0.55, truth)
+
+
+def test_a_search_in_bf16_is_judged_in_fp32(monkeypatch):
+    model = tiny.network()
+    images, labels = tiny.labelled(model, 24)
+    attacks = ThoroughAttack(eps=2 / 255), MinNormAttack(norm="l2")
+    robust, distance = (
+        attacks[0](model, images, labels).robust,
+        attacks[1](model, images, labels).distance,
+    )
+    types = set()
+    model[0].register_forward_hook(lambda _, __, output: types.add(output.dtype))
+    monkeypatch.setattr("lightning_freq.attacks.forward.has_bf16", lambda _: True)
+    monkeypatch.setattr("lightning_freq.attacks.forward._WEIGHTS_FOR_BF16", 0)
+    thorough, nearest = (attack(model, images, labels) for attack in attacks)
+    assert types == {torch.float32, torch.bfloat16}
+    assert torch.equal(thorough.robust, robust)
+    torch.testing.assert_close(thorough.logits, model(thorough.images))
+    torch.testing.assert_close(nearest.distance, distance, rtol=0.01, atol=0)

@@ -80,10 +80,11 @@ def test_each_sign_of_a_loose_bound_shows_on_a_misleading_model_alone(settings, 
         {"method": "fpgd", "round_8bit": True, "noise_control": True},
         {"method": "strict", "placement": ["filter_last", "adaptive"]},
         {"method": "thorough", "eps": 0.1 / 255},
+        {"method": "min_norm"},
     ],
 )
 def test_behind_masked_gradients_no_record_of_an_attack_is_measured(settings):
-    model = nn.Sequential(Apply(rounded), linear(8, 4))
+    model = nn.Sequential(Apply(lambda x: rounded(x).detach()), linear(8, 4))
     images, labels = mid_grey(model, 12)
     labels[0] = (labels[0] + 1) % 4
     records = measured(model, rounded(images), labels, 5, **settings)

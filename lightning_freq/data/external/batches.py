@@ -28,7 +28,7 @@ def read_batch(batch: Any) -> tuple[Tensor, Tensor]:
             f"cannot tell the images and the labels in a batch that is a {type(batch).__name__}"
             f'{holding}: expected (pixels, labels), or the keys "image" and "label".'
         )
-    pixels, classes = _channels_first(images), _as_classes(labels)
+    pixels, classes = channels_first(images), _as_classes(labels)
     if classes.shape != (len(pixels),):
         raise InputError(
             f"got images of shape {tuple(images.shape)} and labels of shape "
@@ -94,7 +94,7 @@ def _find(
     return next(iter(fitting.values())) if len(fitting) == 1 else None
 
 
-def _channels_first(images: Tensor) -> Tensor:
+def channels_first(images: Tensor) -> Tensor:
     if images.ndim == 3:
         images = images[:, None]
     if images.ndim != 4:

@@ -5,7 +5,7 @@ from typing import Any
 from lightning_freq.attacks import Attack
 from lightning_freq.errors import InputError, check_choice
 from lightning_freq.evaluation.perturbation_input import PerturbationInput
-from lightning_freq.evaluation.perturbations.attack import Attacked
+from lightning_freq.evaluation.perturbations.attack import as_perturbation
 from lightning_freq.evaluation.perturbations.base import Perturbation, Perturbed
 from lightning_freq.evaluation.perturbations.mixtures import Hybrid, Phase
 from lightning_freq.evaluation.perturbations.noise import BandNoise, Masking, Sinusoid
@@ -52,7 +52,7 @@ def parse(given: str | Perturbation | Attack) -> Perturbation:
     if isinstance(given, PerturbationText):
         return given.perturbation
     if isinstance(given, Attack):
-        return Attacked(given)
+        return as_perturbation(given)
     if isinstance(given, Perturbation):
         return given
     if not isinstance(given, str):

@@ -1,12 +1,12 @@
-"""An attack as a perturbation, and the two controls that are made from its result."""
+"""An attack as a perturbation, the controls that are made from its result, and distances."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lightning_freq.attacks import Attack, ThoroughAttack
+from lightning_freq.attacks import Attack, MinNormAttack, ThoroughAttack
 from lightning_freq.attacks.checks import audit
 from lightning_freq.attacks.losses import is_wrong
 from lightning_freq.attacks.noise import matched_noise
@@ -49,7 +49,7 @@ class Attacked(Perturbation):
         clean, labels, logits = batch.pixels, batch.labels, batch.clean_logits().clone()
         right = ~is_wrong(logits, labels)
         images, columns = clean.clone(), self._unattacked(right)
-        rows = right.nonzero()[:, 0]
+        rows = (right & ~self._reuse(batch, Perturbed(images, columns, logits))).nonzero()[:, 0]
         if len(rows) and not self._filter_removes(batch):
             seeds = [batch.seeds[row] for row in rows.tolist()]
             result = self.attack.run(
@@ -63,6 +63,28 @@ class Attacked(Perturbation):
             images[rows], logits[rows] = result.images, result.logits
             _fill_in(columns, rows, result)
         return Perturbed(images, vars(audit(clean, images, self.attack.band)) | columns, logits)
+
+    def _reuse(self, batch: PerturbationInput, found: Perturbed) -> Tensor:
+        """Copy in what the thorough attack fooled within a smaller budget, and say which rows.
+
+        `found` is noted for the next budget, by when it has been filled in.
+        """
+        attack, reused = self.attack, torch.zeros_like(batch.labels, dtype=torch.bool)
+        if not isinstance(attack, ThoroughAttack):
+            return reused
+        key = attack.band, attack.norm, attack.seed
+        eps, earlier = batch.memo.get(key, (torch.inf, None))
+        batch.memo[key] = attack.eps, found
+        if eps < attack.eps and found.logits is not None:
+            reused = earlier.columns["fooled_step"] > 0
+            found.pixels[reused], found.logits[reused] = (
+                earlier.pixels[reused],
+                earlier.logits[reused],
+            )
+            found.columns["fooled_step"][reused] = earlier.columns["fooled_step"][reused]
+            for row in reused.nonzero()[:, 0].tolist():
+                found.columns["stage"][row] = earlier.columns["stage"][row]
+        return reused
 
     def _unattacked(self, right: Tensor) -> dict[str, Any]:
         """The attack's own columns, as they stand after one pass on the clean images."""
@@ -105,6 +127,28 @@ def _fill_in(columns: dict[str, Any], rows: Tensor, result: AttackResult) -> Non
         columns["target"][rows] = result.targets
     for row, stage in zip(rows.tolist(), result.stage or (), strict=False):
         columns["stage"][row] = stage
+
+
+class Distance(Attacked):
+    """The smallest change that fools the model, with its norm in the column `distance`."""
+
+    family = "distance"
+
+    def apply(self, batch: PerturbationInput) -> Perturbed:
+        assert isinstance(self.attack, MinNormAttack)
+        found = self._until_fooled(batch)
+        step, norms = found.columns["fooled_step"], found.columns[self.attack.norm]
+        top = batch.clean_logits().topk(2).values
+        columns = {
+            "distance": norms.where(step != NEVER, torch.inf),
+            "largest_norm": torch.full_like(norms, self.attack.largest_norm(batch.pixels)),
+            "gap": top[:, 0] - top[:, 1],
+        }
+        return replace(found, columns={**found.columns, **columns})
+
+
+def as_perturbation(attack: Attack) -> Attacked:
+    return Distance(attack) if isinstance(attack, MinNormAttack) else Attacked(attack)
 
 
 class Rounded(Attacked):

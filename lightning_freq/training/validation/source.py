@@ -47,7 +47,7 @@ class Reading(NamedTuple):
 
 @dataclass
 class ValidationSource:
-    """The first six fields are `BandEvaluation`'s arguments."""
+    """The public fields come from `BandEvaluation`'s arguments."""
 
     loader: Any
     band: Band | None
@@ -55,6 +55,7 @@ class ValidationSource:
     normalisation: Normalisation | None
     inputs: str | None
     seed: int
+    fold: bool
     _defined: tuple[int, Any] | None = field(default=None, init=False)
     """Without a validation loop: the epoch in which the loader was asked for, and the loader."""
     _surveyed: tuple[Any, set[int], BatchSource] | None = field(default=None, init=False)
@@ -211,7 +212,7 @@ class ValidationSource:
         module = trainer.lightning_module
         is_plain = type(module).forward is BandModule.forward and module.dtype == torch.float32
         if is_plain and isinstance(module, BandModule):
-            classifier = frozen_copy(module.classifier)
+            classifier = frozen_copy(module.classifier, fold=self.fold)
             spec = classifier.spec
             classifier.spec = spec.with_input(spec.normalisation, self._fill(trainer))
             return classifier
