@@ -87,6 +87,7 @@ docs: $(INSTALLED) ## Rewrite docs/settings.md from the config classes
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
+	$(if $(TORCH_INDEX),$(BIN)/python -m pip install --quiet torch torchvision $(call given,TORCH_INDEX,--index-url=))
 
 $(INSTALLED): pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable .

@@ -15,8 +15,8 @@ from torchvision.datasets import ImageFolder
 
 from benchmarks.contest import Setup
 from lightning_freq import Band
-from lightning_freq.data.batches import default_workers
 from lightning_freq.data.classes import imagenet_classes
+from lightning_freq.data.workers import default_workers
 from lightning_freq.distributed.config import keep_freed_memory
 from lightning_freq.models.classifier import Classifier
 from lightning_freq.models.optimise import frozen_copy

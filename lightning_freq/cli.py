@@ -3,6 +3,7 @@
 import argparse
 import logging
 import os
+import re
 import sys
 import warnings
 from collections.abc import Callable, Sequence
@@ -12,7 +13,6 @@ from typing import TYPE_CHECKING, Any
 from lightning_freq.errors import (
     EXIT_BAD_INPUT,
     EXIT_FAILED,
-    EXIT_UNFINISHED,
     InputError,
     Interrupted,
     ResultWarning,
@@ -26,22 +26,37 @@ log = logging.getLogger("lightning_freq")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if sys.platform == "win32":
+        print("error: lightning_freq needs Linux or macOS. On Windows, use WSL.", file=sys.stderr)
+        return EXIT_FAILED
+    from lightning_freq.distributed import signals
+
+    arguments = _arguments(sys.argv[1:] if argv is None else argv)
+    _quieten()
+    try:
+        with signals.exiting():
+            return arguments.command(arguments) or 0
+    except (InputError, RunError, OSError) as error:
+        # Where Python leaves an error that ends a program. A study reads it there.
+        sys.last_value = error
+        print(f"error: {error}", file=sys.stderr)
+        return EXIT_BAD_INPUT if isinstance(error, InputError) else EXIT_FAILED
+    except (Interrupted, KeyboardInterrupt) as error:
+        stop = error if isinstance(error, Interrupted) else Interrupted(by_user=True)
+        print(stop.farewell, file=sys.stderr)
+        return stop.status
+
+
+def _arguments(words: Sequence[str]) -> argparse.Namespace:
     parser = _parser()
     # Settings may stand on both sides of an option, which argparse alone does not allow.
-    arguments, rest = parser.parse_known_args(argv)
+    arguments, rest = parser.parse_known_args(words)
+    # `wandb agent` writes a setting as --key=value.
+    rest = [re.sub(r"^--(?=[\w.]+=)", "", word) for word in rest]
     if rest and (not hasattr(arguments, "settings") or any(word[:1] == "-" for word in rest)):
         parser.error(f"unrecognized arguments: {' '.join(rest)}. Settings are typed key=value.")
     arguments.settings = [*getattr(arguments, "settings", []), *rest]
-    _quieten()
-    try:
-        return arguments.command(arguments) or 0
-    except (InputError, RunError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        return EXIT_BAD_INPUT if isinstance(error, InputError) else EXIT_FAILED
-    except (Interrupted, KeyboardInterrupt) as stop:
-        advice = f"To continue: {stop}" if stop.args else "Repeat the command to resume."
-        print(f"Stopped before the end. {advice}", file=sys.stderr)
-        return EXIT_UNFINISHED
+    return arguments
 
 
 def _train(arguments: argparse.Namespace) -> None:
@@ -72,7 +87,7 @@ def _study(arguments: argparse.Namespace) -> None:
     if arguments.list:
         list_runs(study)
     else:
-        run_study(study, arguments.index)
+        run_study(study, arguments.index, arguments.parallel)
 
 
 def _resume(arguments: argparse.Namespace) -> None:
@@ -85,11 +100,17 @@ def _resume(arguments: argparse.Namespace) -> None:
     folder = RunFolder(arguments.folder)
     if folder.is_study:
         study = stored_study(folder.path, [*map(from_argument, arguments.settings)])
-        run_study(study, arguments.index)
-    elif arguments.index is not None:
-        raise InputError(f"--index is for a study, and {folder.path} is not one. Leave it out.")
+        run_study(study, arguments.index, arguments.parallel)
+    elif arguments.index is not None or arguments.parallel != 1:
+        raise InputError(f"--index and --parallel are for a study, and {folder.path} is not one.")
     else:
         resume(folder.path, *arguments.settings)
+
+
+def _status(arguments: argparse.Namespace) -> None:
+    from lightning_freq.commands.status import print_status
+
+    print_status(arguments.folder.expanduser())
 
 
 def _report(arguments: argparse.Namespace) -> None:
@@ -190,6 +211,15 @@ def _parser() -> argparse.ArgumentParser:
         "settings", nargs="*", metavar="key=value", help="as in trainer.devices=2 data.path=moved"
     )
     resume.add_argument("--index", type=int, help="of a study, only the runs with this index")
+    for command in (study, resume):
+        command.add_argument(
+            "--parallel", type=int, default=1, metavar="N", help="run N of a study's jobs at once"
+        )
+    add(
+        _status,
+        "say what is finished, running, stopped and failed, and how much time is left",
+        folder=(Path, "a run, a study or a folder of them"),
+    )
     report = add(_report, "redraw report.html", folder=(Path, "a run, a study or a folder of runs"))
     report.add_argument(
         "--export", action="store_true", help="also write PDF, SVG, PNG, CSV and LaTeX files"

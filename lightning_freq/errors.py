@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
-EXIT_FAILED, EXIT_BAD_INPUT, EXIT_UNFINISHED = 1, 2, 143
+EXIT_FAILED, EXIT_BAD_INPUT, EXIT_CANCELLED, EXIT_UNFINISHED = 1, 2, 130, 143
 MAX_IMAGES = 1_000_000_000
 
 
@@ -30,7 +30,21 @@ class RunError(RuntimeError):
 
 
 class Interrupted(Exception):
-    """A signal ended the run after it had saved its state."""
+    """A signal ended the run after it had saved its state. Its text is the command to go on."""
+
+    def __init__(self, *command: str, by_user: bool = False) -> None:
+        super().__init__(*command)
+        self.by_user = by_user
+
+    @property
+    def status(self) -> int:
+        """A run that its user has stopped must not be queued again, as a preempted one is."""
+        return EXIT_CANCELLED if self.by_user else EXIT_UNFINISHED
+
+    @property
+    def farewell(self) -> str:
+        advice = f"To continue: {self}" if self.args else "Repeat the command to resume."
+        return f"Stopped before the end. {advice}"
 
 
 class ResultWarning(UserWarning):

@@ -19,12 +19,16 @@ def disable_tf32() -> Iterator[None]:
     for kernel in kernels:
         kernel.fp32_precision = "ieee"
     older_matmul, older_cudnn = torch.get_float32_matmul_precision(), _older_cudnn_switch()
+    benchmark = cudnn.benchmark
     try:
+        # An attack's batch shrinks as it goes, and cuDNN would time its kernels for every size.
+        cudnn.benchmark = False
         torch.set_float32_matmul_precision("highest")
         cudnn.allow_tf32 = False
         cudnn.conv.fp32_precision = cudnn.rnn.fp32_precision = "ieee"
         yield
     finally:
+        cudnn.benchmark = benchmark
         torch.set_float32_matmul_precision(older_matmul)
         cudnn.allow_tf32 = older_cudnn
         for kernel, precision in zip(kernels, precisions, strict=True):

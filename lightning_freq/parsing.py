@@ -116,7 +116,7 @@ def as_list(value: Any) -> list[Any]:
 def convert(value: Any, kind: Any) -> Any:
     """Text as a value of the annotated type. A ValueError says what was expected."""
     if get_origin(kind) is UnionType:
-        if isinstance(value, str) and value.strip().lower() in _NULL:
+        if isinstance(value, str) and (value == "None" or value.strip().lower() in _NULL):
             return None
         kind = next(option for option in get_args(kind) if option is not NoneType)
     if get_origin(kind) is list:

@@ -7,6 +7,7 @@ from itertools import chain
 import torch
 from torch import Tensor, nn
 
+from lightning_freq.distributed import signals
 from lightning_freq.errors import InputError
 from lightning_freq.fp32 import has_bf16
 from lightning_freq.spectral import BandFilter, chunk_size
@@ -31,6 +32,7 @@ def logits_of(model: nn.Module, pixels: Tensor) -> Tensor:
 
     Pixels take that type only here, since half precision would lose an attack's small steps.
     """
+    signals.check()
     if type(model) is nn.Sequential and len(model) == 2 and type(model[0]) is BandFilter:
         # The filter is ours and not the model's, so it gets the unrounded pixels.
         band_filter, model = model.children()

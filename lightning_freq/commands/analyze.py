@@ -27,7 +27,7 @@ from lightning_freq.data.external.dataloader import LoaderImages, survey
 from lightning_freq.data.external.dataset import dataset_of, loader_outputs, reader_of
 from lightning_freq.data.external.values import PIXELS, check_inputs, to_pixels
 from lightning_freq.data.head import output_names
-from lightning_freq.distributed import ranks
+from lightning_freq.distributed import failures, ranks
 from lightning_freq.errors import InputError, capture_warnings, nearest, quoted
 from lightning_freq.evaluation.conditions import (
     Condition,
@@ -114,8 +114,9 @@ def analyze(
         settings["seed"] = seed
     config = replace(_config(data, bands, attack, band, settings), model=declared)
     attacked = _folder_for_attacked(out) if config.attack.save else None
+    # A tensor on a GPU also starts CUDA, which `seeded` can only seed afterwards.
     place = torch.empty(0, device=device or device_of(model)).device
-    with ranks.alone():
+    with ranks.alone(), failures.explained():
         with capture_warnings() as warnings, measuring(model, config.seed):
             if config.data.path is None:
                 classifier, images, info = _given(model, data, config, place, inputs, classes)

@@ -23,8 +23,8 @@ from lightning_freq.commands.lifecycle import (
     DEMO_NOTICE,
     claimed,
     conclude,
+    default_out,
     describe_launch,
-    folder_name,
     tracked,
 )
 from lightning_freq.config import Config
@@ -133,7 +133,7 @@ def _default_out(config: Config, spec: ModelSpec, identity: RunIdentity) -> str:
     defaults = Config().flat()
     chosen = {key: value for key, value in identity.fixed.items() if value != defaults.get(key)}
     suffix = digest(chosen | {SAMPLES: place})[:6]
-    return "runs/" + folder_name("eval", data_name(config.data), spec.name, spec.band, suffix)
+    return default_out("eval", data_name(config.data), spec.name, spec.band, suffix)
 
 
 def _training_of(classifier: Classifier) -> tuple[str, int] | None:

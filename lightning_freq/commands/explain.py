@@ -94,20 +94,20 @@ class Explanation:
         ):
             image, count = self.pixels[row], int(one.top.sum())
             flat = one.rebuilt.mean((1, 2), keepdim=True)
-            control = f"without as many others: {one.output_without_random:.1f}"
+            control = f"without random ones: {one.output_without_random:.1f}"
             rows.append(
                 [
-                    pictures.Tile(f"output {one.output:.1f}", image, note=self.names[row]),
+                    pictures.Tile(self.names[row], image, note=f"logit {one.output:.1f}"),
                     pictures.signed_map(centred, one.rings, "attribution: red is for the class"),
                     pictures.Tile(
-                        f"output {one.output_of_top:.1f}",
+                        f"only the top {count:,} bins",
                         one.rebuilt,
-                        note=f"from the top {count:,} bins",
+                        note=f"logit {one.output_of_top:.1f}",
                     ),
                     pictures.Tile(
-                        control,
+                        f"without the top bins: logit {one.output_without_top:.1f}",
                         image - one.rebuilt + flat,
-                        note=f"without them: output {one.output_without_top:.1f}",
+                        note=control,
                     ),
                 ]
             )

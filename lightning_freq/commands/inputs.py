@@ -8,12 +8,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 from lightning_freq.config import Config
 from lightning_freq.data.batch_source import StoredImages
-from lightning_freq.data.batches import CroppedImages, default_workers
+from lightning_freq.data.batches import CroppedImages
 from lightning_freq.data.classes import as_wordnet_ids
 from lightning_freq.data.datamodule import DEFAULT_SIZE
 from lightning_freq.data.image_set import ImageSet
 from lightning_freq.data.sources.opening import native_size
 from lightning_freq.data.transforms import CenterCrop, evaluation_crop
+from lightning_freq.data.workers import default_workers
 from lightning_freq.distributed import ranks
 from lightning_freq.errors import InputError
 from lightning_freq.models.classifier import (

@@ -17,7 +17,7 @@ import torch
 from lightning_freq.commands.identity import RunIdentity
 from lightning_freq.commands.stored_settings import resume_command, to_manifest
 from lightning_freq.config import Config
-from lightning_freq.distributed import ranks
+from lightning_freq.distributed import failures, ranks
 from lightning_freq.distributed.launch import Cluster
 from lightning_freq.errors import InputError, Interrupted
 from lightning_freq.report.report import run_page
@@ -26,13 +26,19 @@ from lightning_freq.report.terminal import print_findings
 from lightning_freq.store.files import is_foreign, write_text
 from lightning_freq.store.identity import digest, read_images
 from lightning_freq.store.run_folder import RunFolder
-from lightning_freq.tracking.tracker import Tracker
+from lightning_freq.tracking.tracker import Tracker, sweep_trial
 
 DEMO_NOTICE = "The data is the synthetic demo: generated images with planted cues, not photographs."
 
 
 def folder_name(*parts: object) -> str:
     return "-".join(re.sub(r"[^\w.-]+", "_", str(part)) for part in parts)
+
+
+def default_out(*parts: object) -> str:
+    """Each trial of a sweep has a folder of its own, whatever setting the sweep varies."""
+    trial = sweep_trial()
+    return "runs/" + (folder_name(*parts, trial) if trial else folder_name(*parts))
 
 
 @contextmanager
@@ -58,8 +64,9 @@ def claimed(folder: RunFolder, identity: RunIdentity) -> Iterator[pd.DataFrame]:
         listed = identity.list_images(folder, ranks.on_first(claim))
         try:
             yield listed
-        except Interrupted:
-            raise Interrupted(resume_command(folder, identity.config)) from None
+        except Interrupted as stop:
+            command = resume_command(folder, identity.config)
+            raise Interrupted(command, by_user=stop.by_user) from None
 
 
 @contextmanager
@@ -81,6 +88,7 @@ def tracked(
         manifest = {
             "identity": identity.fixed,
             "content": content,
+            "trial": folder.read_manifest().get("trial") or sweep_trial(),
             **entries,
             **to_manifest(config),
         }
@@ -88,14 +96,19 @@ def tracked(
         return folder.begin(manifest, config.to_yaml(), {**launch, **adjustable})
 
     run_id = ranks.on_first(begin)
-    if ranks.rank() == 0:
-        tracker.start(run_id, identity.fixed["command"], asdict(config), tags=[str(config.band)])
-    try:
-        yield tracker
-    except BaseException as error:
-        tracker.finish(failed=True, preempted=isinstance(error, Interrupted))
-        raise
-    tracker.finish()
+    with ExitStack() as stack:
+        if ranks.rank() == 0:
+            stack.enter_context(folder.status.running())
+            # A trial that is resumed by hand stays the sweep's run.
+            run_id = sweep_trial() or folder.read_manifest()["trial"] or run_id
+            tracker.start(run_id, identity.fixed["command"], asdict(config), [str(config.band)])
+        try:
+            with failures.explained():
+                yield tracker
+        except BaseException as error:
+            tracker.finish(error)
+            raise
+        tracker.finish()
 
 
 def conclude(folder: RunFolder, config: Config | None = None) -> pd.DataFrame:

@@ -11,7 +11,6 @@ import pyarrow.compute as pc
 import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.loggers import Logger
-from lightning.pytorch.utilities.exceptions import SIGTERMException
 from timm.layers import convert_sync_batchnorm
 
 from lightning_freq.commands.eval_data import Seen, Training, describe_pixels
@@ -20,8 +19,8 @@ from lightning_freq.commands.lifecycle import (
     DEMO_NOTICE,
     claimed,
     conclude,
+    default_out,
     describe_launch,
-    folder_name,
     tracked,
 )
 from lightning_freq.commands.trainer import RecordSeen, UserParts, make_trainer
@@ -34,7 +33,7 @@ from lightning_freq.data.sources.opening import data_name, native_size
 from lightning_freq.distributed import ranks, signals
 from lightning_freq.distributed.config import accumulation, training_precision
 from lightning_freq.distributed.launch import Cluster, launched
-from lightning_freq.errors import InputError, Interrupted
+from lightning_freq.errors import InputError
 from lightning_freq.evaluation.conditions import training_conditions
 from lightning_freq.models.load import (
     classifier_to_train,
@@ -52,7 +51,12 @@ from lightning_freq.training.config import one_objective, recipe_of
 from lightning_freq.training.ideas import Given, Ideas, check_bands
 from lightning_freq.training.logging import RunLogger, RunProgress
 from lightning_freq.training.module import BandModule
-from lightning_freq.training.resume import ExactResume, RunCheckpointIO, seed_generators
+from lightning_freq.training.resume import (
+    ExactResume,
+    RunCheckpointIO,
+    leave_signals_to_us,
+    seed_generators,
+)
 from lightning_freq.training.user_objects import describe_class
 
 DEFAULT_MODEL = "mobilenetv1_100"
@@ -98,7 +102,7 @@ def train(
         with claimed(folder, identity) as listed:
             checkpoint = ranks.on_first(lambda: _to_resume(folder, identity))
             if checkpoint is None or not checkpoint["finished"]:
-                _fit(identity, cluster, data, listed, checkpoint, parts)
+                _fit(folder, identity, cluster, data, listed, checkpoint, parts)
             return conclude(folder, config)
 
 
@@ -125,7 +129,7 @@ def _default_out(config: Config) -> str:
         parts.append(f"seed{config.seed}")
     if config.data.seed:
         parts.append(f"split{config.data.seed}")
-    return f"runs/{folder_name(*parts)}"
+    return default_out(*parts)
 
 
 def _identity(config: Config, data: BandDataModule, parts: UserParts) -> RunIdentity:
@@ -220,6 +224,7 @@ def _checked_data(config: Config, cluster: Cluster, parts: UserParts) -> BandDat
 
 
 def _fit(
+    folder: RunFolder,
     identity: RunIdentity,
     cluster: Cluster,
     data: BandDataModule,
@@ -228,7 +233,6 @@ def _fit(
     parts: UserParts,
 ) -> None:
     config = identity.config
-    folder = RunFolder(str(config.out))
     module = ranks.on_every(lambda: _make_module(config, cluster, data, checkpoint, parts))
     name, precision = module.classifier.spec.name, config.trainer.precision
     evaluation = BandEvaluation(attack=config.attack, seed=config.seed, **asdict(config.eval))
@@ -254,16 +258,13 @@ def _fit(
             ExactResume(io, logger, data, asdict(config)),
             RecordSeen(seen.for_checkpoint()),
             evaluation,
-            RunProgress(data, evaluation),
+            RunProgress(data, evaluation, folder.status),
         ]
         trainer = make_trainer(config, cluster, own, logger, io, parts)
-        try:
-            trainer.fit(
-                module, datamodule=data, ckpt_path=folder.checkpoints.last if checkpoint else None
-            )
-        except SIGTERMException:
-            # Lightning's own handler is in place for a moment before the first step.
-            raise Interrupted from None
+        leave_signals_to_us(trainer)
+        trainer.fit(
+            module, datamodule=data, ckpt_path=folder.checkpoints.last if checkpoint else None
+        )
 
 
 def _seen(

@@ -126,6 +126,7 @@ def make_trainer(
         ),
         gradient_clip_val=settings.gradient_clip_val,
         deterministic=settings.deterministic or None,
+        benchmark=not settings.deterministic,
         log_every_n_steps=settings.log_every_n_steps,
         max_epochs=config.train.epochs,
         default_root_dir=config.out,

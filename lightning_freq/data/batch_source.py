@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_freq.data.batches import CroppedImages, make_loader, refuse_damage, to_pixels
+from lightning_freq.data.batches import CroppedImages, refuse_damage, to_pixels
 from lightning_freq.data.checks import highest_radius
 from lightning_freq.data.transforms import CenterCrop
+from lightning_freq.data.workers import make_loader
 from lightning_freq.distributed import ranks
 
 
@@ -134,7 +135,7 @@ class StoredImages(BatchSource):
     def load(self, positions: Sequence[int], device: torch.device, workers: int | None) -> Batches:
         groups = list(in_groups(positions, self.batch_size))
         workers = self.workers if workers is None else workers
-        loader = make_loader(self.dataset, workers, batch_sampler=groups)
+        loader = make_loader(self.dataset, min(workers, len(groups)), device, batch_sampler=groups)
         for group, loaded in zip(groups, loader, strict=True):
             batch = self._without_damage(loaded, group)
             yield batch._replace(

@@ -1,25 +1,24 @@
 """From an image set to batches: workers decode and crop, and the device makes pixels."""
 
-import os
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
-from lightning.fabric.plugins.environments import TorchElasticEnvironment
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import Dataset
 
 from lightning_freq.data.decode import DamagedImage
 from lightning_freq.data.image_set import ImageSet
 from lightning_freq.data.sources.arrays import ArrayReader
 from lightning_freq.data.transforms import CenterCrop, Crop, PadCrop
-from lightning_freq.distributed import signals
 
 Key = int | tuple[int, int]
 _REPLACEMENT_TRIES = 100
+_MAX_RESIDENT_BYTES = 2**30
+_DRAWS = 4
+"""Those of an image under `PadCrop`: two for its place, one for its flip and one for its band."""
 
 
 class Loaded(NamedTuple):
@@ -78,7 +77,10 @@ class CroppedImages(Dataset[Loaded]):
 
     def _index_and_generator(self, key: Key) -> tuple[int, np.random.Generator]:
         epoch, index = key if isinstance(key, tuple) else (0, key)
-        return index, np.random.default_rng((self.seed, epoch, index, 1))
+        if not isinstance(self.crop, PadCrop):
+            return index, np.random.default_rng((self.seed, epoch, index, 1))
+        stream = _stream_of(self.seed, epoch).advance(_DRAWS * int(index))
+        return index, np.random.Generator(stream)
 
     def _load(self, index: int, generator: np.random.Generator) -> Loaded:
         name, label = self.images.ids[index].as_py(), int(self.images.labels[index])
@@ -87,6 +89,56 @@ class CroppedImages(Dataset[Loaded]):
         except DamagedImage as error:
             pixels, damage = torch.zeros(3, self.size, self.size, dtype=torch.uint8), str(error)
         return Loaded(pixels.contiguous(), label, name, damage, generator.random())
+
+
+class ResidentImages(Dataset[Loaded]):
+    """A small array of training images, kept padded on the device and cropped in whole batches.
+
+    It gives the same pixels as the `CroppedImages` that it is made from.
+    """
+
+    def __init__(self, source: CroppedImages, device: torch.device) -> None:
+        self._source, self._crop = source, cast(PadCrop, source.crop)
+        self._ids = np.array(source.images.ids.to_pylist(), object)
+        self._labels = torch.tensor(source.images.labels, dtype=torch.int64)
+        levels = cast(ArrayReader, source.images.reader).rgb(self._ids.tolist())
+        padded = torch.from_numpy(self._crop.padded(levels)).contiguous().to(device)
+        self._windows = padded.unfold(2, source.size, 1).unfold(3, source.size, 1)
+        self._epoch, self._draws = -1, np.empty(0)
+
+    @staticmethod
+    def can_hold(source: CroppedImages) -> bool:
+        reader, crop = source.images.reader, source.crop
+        if not (isinstance(crop, PadCrop) and isinstance(reader, ArrayReader)):
+            return False
+        size = len(source) * 3 * (source.size + 2 * crop.margin) ** 2
+        return reader.holds_rgb(source.size) and size <= _MAX_RESIDENT_BYTES
+
+    def __len__(self) -> int:
+        return len(self._source)
+
+    def __getitems__(self, keys: Sequence[tuple[int, int]]) -> Loaded:
+        """A batch that is collated already."""
+        epoch, rows = keys[0][0], np.array([index for _, index in keys])
+        if epoch != self._epoch:
+            generator = np.random.Generator(_stream_of(self._source.seed, epoch))
+            self._epoch, self._draws = epoch, generator.random((len(self), _DRAWS))
+        across, down, flip, band = self._draws[rows].T
+        places = self._windows.shape[2]
+        mirrored = np.flatnonzero((flip < 0.5) & self._crop.flip)
+        image, top, left, mirrored_rows = (
+            torch.from_numpy(values.astype(np.int64)).to(self._windows.device, non_blocking=True)
+            for values in (rows, down * places, across * places, mirrored)
+        )
+        pixels = self._windows[image, :, top, left]
+        pixels.index_copy_(0, mirrored_rows, pixels.index_select(0, mirrored_rows).flip(3))
+        ids, damage = self._ids[rows].tolist(), [""] * len(rows)
+        return Loaded(pixels, self._labels[rows], ids, damage, torch.tensor(band))
+
+
+def _stream_of(seed: int, epoch: int) -> np.random.PCG64:
+    """One stream for an epoch, in which each image has its place, so that all can draw at once."""
+    return np.random.PCG64((seed, epoch, 0, 2))
 
 
 def _of_one_type(batch: list[Loaded]) -> list[Loaded]:
@@ -107,37 +159,3 @@ def refuse_damage(damage: Sequence[str]) -> None:
 def to_pixels(levels: Tensor) -> Tensor:
     """float32 in [0, 1], from uint8 or from floats that are pixels already."""
     return levels if levels.is_floating_point() else levels.float().div_(255)
-
-
-def default_workers(processes: int, on_cpu: bool) -> int:
-    """Loader workers for each of a node's `processes`."""
-    share = _cores_of_a_process(processes)
-    # On a CPU with few cores, a worker only stalls the threads of the model.
-    return min(8, share // 4 if on_cpu else max(1, share - 1))
-
-
-def _cores_of_a_process(processes: int) -> int:
-    usable = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    # Where SLURM does not bind its tasks, the affinity mask holds other jobs' cores too.
-    of_the_job = int(os.environ.get("SLURM_CPUS_ON_NODE", usable))
-    tasks = int(os.environ.get("SLURM_STEP_NUM_TASKS", 0))
-    of_a_task = int(os.environ.get("SLURM_CPUS_PER_TASK", 0)) if tasks else 0
-    if tasks > 1 and not TorchElasticEnvironment.detect():
-        # Each process is a task of srun, and a bound task's mask is already its own share.
-        is_bound = usable < of_the_job or "SLURM_CPUS_ON_NODE" not in os.environ
-        return min(usable, of_a_task or (usable if is_bound else of_the_job // processes))
-    return min(usable, of_a_task or of_the_job) // processes
-
-
-def make_loader(dataset: Dataset[Any], workers: int, **options: Any) -> DataLoader[Any]:
-    options = {"pin_memory": torch.cuda.is_available(), **options}
-    return DataLoader(
-        dataset,
-        num_workers=workers,
-        worker_init_fn=signals.ignore_in_worker,
-        # Forked workers share the index; any other kind gets a copy of it.
-        multiprocessing_context="fork" if workers and sys.platform == "linux" else None,
-        # Its own generator, so that making a loader leaves torch's global one alone.
-        generator=torch.Generator(),
-        **options,
-    )

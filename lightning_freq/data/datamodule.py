@@ -18,8 +18,7 @@ from torch.utils.data import DataLoader
 from lightning_freq.data.batches import (
     CroppedImages,
     Loaded,
-    default_workers,
-    make_loader,
+    ResidentImages,
     refuse_damage,
     to_pixels,
 )
@@ -28,6 +27,7 @@ from lightning_freq.data.image_set import ImageSet
 from lightning_freq.data.sampler import EpochSampler
 from lightning_freq.data.sources.opening import native_size, training_images
 from lightning_freq.data.transforms import CenterCrop, evaluation_crop, training_crop
+from lightning_freq.data.workers import default_workers, make_loader
 from lightning_freq.errors import InputError, capture_warnings, warn
 from lightning_freq.models.classifier import with_channels
 from lightning_freq.models.normalisation import per_channel
@@ -221,14 +221,22 @@ class BandDataModule(LightningDataModule):
             )
         config, images = self.config, self.splits[0]
         crop = training_crop(config, images, self.size)
+        dataset = CroppedImages(images, crop, self.size, self.seed, config.skip_damaged)
+        sampler = EpochSampler(
+            len(images), self.batch_size, self.seed, rank, world_size, self.start
+        )
+        options: dict[str, Any] = {
+            "batch_size": self.batch_size // (world_size * accumulation),
+            "sampler": sampler,
+        }
+        if not config.workers and ResidentImages.can_hold(dataset):
+            resident = ResidentImages(dataset, self._device())
+            return DataLoader(
+                resident, collate_fn=_as_it_is, generator=torch.Generator(), **options
+            )
+        workers = self._workers()
         return make_loader(
-            CroppedImages(images, crop, self.size, self.seed, config.skip_damaged),
-            self._workers(),
-            batch_size=self.batch_size // (world_size * accumulation),
-            sampler=EpochSampler(
-                len(images), self.batch_size, self.seed, rank, world_size, self.start
-            ),
-            persistent_workers=self._workers() > 0,
+            dataset, workers, self._device(), persistent_workers=workers > 0, **options
         )
 
     def val_dataloader(self) -> DataLoader[Loaded]:
@@ -242,6 +250,7 @@ class BandDataModule(LightningDataModule):
         return make_loader(
             CroppedImages(images, self.val_crop, self.size, seed, self.config.skip_damaged),
             self._workers(),
+            self._device(),
             batch_size=max(1, self.batch_size // (world_size * accumulation)),
         )
 
@@ -304,5 +313,11 @@ class BandDataModule(LightningDataModule):
             return self.config.workers
         if self.trainer is None:
             return 0
-        on_cpu = self.trainer.strategy.root_device.type == "cpu"
-        return default_workers(self.trainer.num_devices, on_cpu)
+        return default_workers(self.trainer.num_devices, self._device().type == "cpu")
+
+    def _device(self) -> torch.device:
+        return self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
+
+
+def _as_it_is(batch: Any) -> Any:
+    return batch

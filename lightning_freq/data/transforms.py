@@ -32,6 +32,12 @@ def _tensor(image: Picture) -> Tensor:
     return torch.from_numpy(np.array(image)).permute(2, 0, 1)
 
 
+def _four_channels(image: Image.Image) -> Tensor:
+    """Pillow keeps a spare byte with each RGB pixel, and it is faster to leave that in."""
+    levels = torch.frombuffer(bytearray(image.tobytes("raw", "RGBX")), dtype=torch.uint8)
+    return levels.view(image.height, image.width, 4).permute(2, 0, 1)
+
+
 def _resized(
     image: Picture,
     size: tuple[int, int],
@@ -83,10 +89,13 @@ class RandomCrop:
 
     def __call__(self, image: Picture, generator: np.random.Generator) -> Tensor:
         left, top, right, bottom = box = self._box(*size_of(image), generator)
-        patch = image.crop(box) if isinstance(image, Image.Image) else image[top:bottom, left:right]
+        if isinstance(image, Image.Image):
+            patch = _four_channels(image.crop(box))
+        else:
+            patch = _tensor(image[top:bottom, left:right])
         # Torch's uint8 kernel is Pillow's antialiased bilinear filter, vectorised.
-        resized = F.interpolate(_tensor(patch)[None], self.size, mode="bilinear", antialias=True)
-        planar = resized[0].contiguous()
+        resized = F.interpolate(patch[None], self.size, mode="bilinear", antialias=True)
+        planar = resized[0, :3].contiguous()
         return planar.flip(2) if generator.random() < 0.5 and self.flip else planar
 
     def _box(
@@ -123,11 +132,17 @@ class PadCrop:
             image = _resized(image, covering, "bilinear")
         return self.each(np.asarray(image).transpose(2, 0, 1)[None], [generator])[0]
 
+    @property
+    def margin(self) -> int:
+        return self.size // 8
+
+    def padded(self, images: np.ndarray) -> np.ndarray:
+        widths = ((0, 0), (0, 0), (self.margin,) * 2, (self.margin,) * 2)
+        return np.pad(images, widths, "reflect" if self.padding == "reflect" else "constant")
+
     def each(self, images: np.ndarray, generators: Sequence[np.random.Generator]) -> Tensor:
         """N×3×H×W images, each with its own generator."""
-        size, margin = self.size, self.size // 8
-        widths = ((0, 0), (0, 0), (margin, margin), (margin, margin))
-        padded = np.pad(images, widths, "reflect" if self.padding == "reflect" else "constant")
+        size, padded = self.size, self.padded(images)
         crops = np.empty((len(images), 3, size, size), images.dtype)
         for row, generator in enumerate(generators):
             across, down, flip = generator.random(3).tolist()

@@ -11,6 +11,10 @@ import torch
 from lightning_freq.errors import InputError, first_line
 
 _DEVICE_FILES = Path("/dev")
+_OLDER_BUILD = (
+    "pip install --force-reinstall torch torchvision "
+    "--index-url https://download.pytorch.org/whl/cu126"
+)
 _ALLOCATIONS = ("SLURM_STEP_GPUS", "SLURM_JOB_GPUS", "CUDA_VISIBLE_DEVICES")
 
 
@@ -68,5 +72,6 @@ def _advice(cause: BaseException | str | None) -> str:
     says = f', and says: "{first_line(cause).rstrip(".")}"' if cause else ""
     return (
         f"Torch {torch.__version__} is built {build}{says}. Check that the GPU is free and that "
-        "this build suits it and its driver (see nvidia-smi), or set trainer.accelerator=cpu."
+        "this build suits it and its driver (see nvidia-smi), or set trainer.accelerator=cpu. "
+        f"For a driver before 580, or a V100, install another build: {_OLDER_BUILD}"
     )

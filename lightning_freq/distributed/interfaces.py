@@ -1,9 +1,10 @@
-"""Puts gloo on the network that the user has chosen for NCCL."""
+"""Puts gloo on the network that the user has chosen for NCCL, or on the one to the first node."""
 
 import fcntl
 import os
 import socket
 import struct
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,10 +13,12 @@ _GET_IPV4_ADDRESS = 0x8915  # Linux's SIOCGIFADDR
 
 
 @contextmanager
-def gloo_following_nccl() -> Iterator[None]:
+def gloo_on_a_reachable_interface() -> Iterator[None]:
     """Gloo would take the host name's address, which other nodes often cannot reach."""
-    rule = os.environ.get("NCCL_SOCKET_IFNAME")
-    name = rule and "GLOO_SOCKET_IFNAME" not in os.environ and chosen_by(rule, interfaces())
+    rule, first_node = os.environ.get("NCCL_SOCKET_IFNAME"), os.environ.get("MASTER_ADDR")
+    name = None
+    if "GLOO_SOCKET_IFNAME" not in os.environ and sys.platform == "linux":
+        name = chosen_by(rule, interfaces()) if rule else first_node and towards(first_node)
     if name:
         os.environ["GLOO_SOCKET_IFNAME"] = name
     try:
@@ -37,14 +40,30 @@ def chosen_by(rule: str, names: Sequence[str]) -> str | None:
     return min(allowed, key=lambda name: name == "lo", default=None)
 
 
+def towards(host: str) -> str | None:
+    """The interface that routes to a host, unless that is loopback."""
+    with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
+        # Connecting a datagram socket only looks up the route, and sends nothing.
+        probe.connect((host, 1))
+        own = probe.getsockname()[0]
+        return next((n for n in interfaces() if n != "lo" and _ipv4_address(n) == own), None)
+    return None
+
+
 def interfaces() -> list[str]:
     """The network interfaces that have an address and a link, in the system's order."""
     return [name for _, name in socket.if_nameindex() if _has_address(name) and not _is_down(name)]
 
 
-def _has_address(name: str) -> bool:
+def _ipv4_address(name: str) -> str | None:
     with suppress(OSError), socket.socket() as probe:
-        fcntl.ioctl(probe, _GET_IPV4_ADDRESS, struct.pack("256s", name.encode()))
+        reply = fcntl.ioctl(probe, _GET_IPV4_ADDRESS, struct.pack("256s", name.encode()))
+        return socket.inet_ntoa(reply[20:24])
+    return None
+
+
+def _has_address(name: str) -> bool:
+    if _ipv4_address(name):
         return True
     with suppress(OSError):
         # Scope 00 is global. Every interface that is up has a link-local address.

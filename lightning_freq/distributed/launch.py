@@ -16,7 +16,7 @@ from lightning.fabric.plugins.environments import (
 )
 from lightning.fabric.strategies import DDPStrategy
 
-from lightning_freq.distributed import interfaces, ranks, watchdog
+from lightning_freq.distributed import failures, interfaces, ranks, watchdog
 from lightning_freq.distributed.config import TrainerConfig, keep_freed_memory, release_freed_memory
 from lightning_freq.distributed.gpus import check_gpu, choose_accelerator
 from lightning_freq.errors import InputError, RunError
@@ -55,7 +55,8 @@ def launched(config: TrainerConfig) -> Iterator[Cluster]:
         if not on_cpu:
             check_gpu(local_rank, devices)
         stack.enter_context(torch.random.fork_rng([] if on_cpu else [local_rank]))
-        stack.enter_context(_plain_errors(local_rank))
+        stack.enter_context(failures.explained())
+        stack.enter_context(_reported_once(local_rank))
         if cluster.world_size > 1:
             timeout = timedelta(minutes=config.timeout_minutes)
             _connect(cluster, timeout)
@@ -74,35 +75,31 @@ def _connect(cluster: Cluster, timeout: timedelta) -> None:
         strategy=strategy,
         plugins=cluster.environment,
     )
-    with interfaces.gloo_following_nccl():
-        fabric.launch()
-    ranks.gloo_group("values", timeout)
+    try:
+        with interfaces.gloo_on_a_reachable_interface():
+            fabric.launch()
+        ranks.gloo_group("values", timeout)
+    except RuntimeError as error:
+        raise RunError(
+            "the processes of this run could not connect. Check that every node has started, "
+            "and can reach MASTER_ADDR and MASTER_PORT. NCCL_SOCKET_IFNAME chooses the network, "
+            f"and NCCL_DEBUG=INFO says more. Torch says: {str(error).strip()}"
+        ) from error
     # Lightning answers the death of a process that it started by killing the rest without a word.
     strategy.launcher.procs.clear()  # type: ignore[union-attr]
 
 
 @contextmanager
-def _plain_errors(local_rank: int) -> Iterator[None]:
+def _reported_once(local_rank: int) -> Iterator[None]:
+    """Of an error that all processes raise, only a node's first one says anything.
+
+    A launcher that saw another one fail would kill the first before it has done so.
+    """
     try:
         yield
-    except torch.OutOfMemoryError as error:
-        raise RunError(
-            "the device ran out of memory. In train, raise trainer.accumulate_grad_batches; "
-            "in eval, lower data.batch_size."
-        ) from error
     except Exception as error:
-        # Only a node's first process reports the error. A launcher that saw another one fail
-        # would kill the first before it has done so.
         if local_rank > 0 and watchdog.is_raised_by_all(error):
             raise SystemExit(0) from None
-        if watchdog.is_lost_connection(error):
-            raise RunError(watchdog.describe_loss(error)) from error
-        kernel, found, _ = str(error).partition(" does not have a deterministic implementation")
-        if found:
-            raise InputError(
-                f"torch has no deterministic version of {kernel}, which this run needs. "
-                "Set trainer.deterministic=false."
-            ) from error
         raise
 
 

@@ -10,8 +10,9 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from lightning_freq.distributed.interfaces import gloo_following_nccl
-from lightning_freq.errors import InputError, RunError
+from lightning_freq.distributed import signals
+from lightning_freq.distributed.interfaces import gloo_on_a_reachable_interface
+from lightning_freq.errors import InputError, Interrupted, RunError
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -59,6 +60,13 @@ def any_of(*flags: bool) -> list[bool]:
     return [vote > 0 for vote in votes.tolist()]
 
 
+def stop_if_requested() -> None:
+    """Raise `Interrupted` on every process, if any has had a signal."""
+    stop, by_user = any_of(signals.stop_requested(), signals.is_by_user())
+    if stop:
+        raise Interrupted(by_user=by_user)
+
+
 def on_every(action: Callable[[], T]) -> T:
     """Run on every process. An error on one is raised on all, so that none is left waiting."""
     result, error = _attempt(action)
@@ -89,7 +97,7 @@ def gloo_group(purpose: str, timeout: timedelta | None = None) -> dist.ProcessGr
     """
     key = dist.group.WORLD, purpose
     if key not in _groups:
-        with gloo_following_nccl():
+        with gloo_on_a_reachable_interface():
             _groups[key] = dist.new_group(backend="gloo", timeout=timeout)
     return _groups[key]
 

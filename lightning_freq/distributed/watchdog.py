@@ -2,9 +2,11 @@
 
 NCCL does not notice. A survivor waits for its GPU, where no exception can reach it, and holds
 its allocation until the timeout. So a thread of each process keeps in touch with the others.
+It also tells them of a signal, which they would otherwise hear of only after a long attack.
 """
 
 import os
+import re
 import sys
 import threading
 from collections.abc import Iterator
@@ -14,20 +16,26 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from lightning_freq.distributed import ranks
+from lightning_freq.distributed import ranks, signals
 from lightning_freq.errors import EXIT_FAILED, Interrupted, first_line
 
 _SECONDS_BETWEEN_BEATS = 1
 _SECONDS_TO_NOTICE = 10
 _RUNNING, _DONE, _FAILED = range(3)
-_SIGNS = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "gloo", "NCCL")
+_SIGNS_OF_A_LOSS = re.compile(
+    r"Connection (closed|reset)|Broken pipe|ncclRemoteError|remote process exited|Timed out waiting"
+)
 
 
 def is_lost_connection(error: BaseException) -> bool:
-    """Whether this is torch's way of saying that an exchange between processes broke off."""
-    return isinstance(error, dist.DistError) or (
-        type(error) is RuntimeError and any(sign in str(error) for sign in _SIGNS)
-    )
+    """Whether this is torch's way of saying that another process broke off an exchange."""
+    return is_from_an_exchange(error) and bool(_SIGNS_OF_A_LOSS.search(str(error)))
+
+
+def is_from_an_exchange(error: BaseException) -> bool:
+    """Gloo raises a plain RuntimeError."""
+    is_plain = type(error) is RuntimeError and re.search("gloo|NCCL|by peer", str(error))
+    return isinstance(error, dist.DistError) or bool(is_plain)
 
 
 def describe_loss(cause: BaseException | str) -> str:
@@ -80,10 +88,13 @@ class _Heartbeat(threading.Thread):
         """Exchange states until a process leaves. If it failed or died, return the cause."""
         while True:
             self._left.wait(_SECONDS_BETWEEN_BEATS)
-            worst = torch.tensor(self._state)
+            news = torch.tensor([self._state, signals.stop_requested()])
             try:
-                dist.all_reduce(worst, dist.ReduceOp.MAX, self._group)
+                dist.all_reduce(news, dist.ReduceOp.MAX, self._group)
             except RuntimeError as error:
                 return str(error)
+            worst, stop = news.tolist()
+            if stop:
+                signals.request_stop()
             if worst != _RUNNING:
                 return "it raised an error" if worst == _FAILED else None

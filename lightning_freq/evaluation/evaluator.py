@@ -1,7 +1,8 @@
 """The evaluator: a model, a batch of images and conditions in, records out."""
 
+import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
 from typing import Any
@@ -15,12 +16,14 @@ from torch.nn import functional as F
 from lightning_freq.attacks.checks import CheckedModel, check_labels, check_model, check_pixels
 from lightning_freq.attacks.forward import evaluating, input_gradient, logits_of
 from lightning_freq.attacks.losses import margin
+from lightning_freq.distributed import signals
 from lightning_freq.errors import InputError, warn
 from lightning_freq.evaluation.conditions import Condition
 from lightning_freq.evaluation.images import Images, ImageSource, Others, Pairs
 from lightning_freq.evaluation.perturbation_input import BatchCache, PerturbationInput
 from lightning_freq.evaluation.perturbations.attack import Attacked
 from lightning_freq.evaluation.perturbations.base import Perturbation, Perturbed, sizes
+from lightning_freq.evaluation.time_left import Timed
 from lightning_freq.fp32 import disable_tf32
 from lightning_freq.spectral import Fill, chunk_size, radial_energy
 from lightning_freq.spectral.energy import BandEnergy
@@ -47,13 +50,8 @@ class Evaluator:
     """Whether records bring their attacked image, in the column `store.attacked.PIXELS`."""
     _checked: CheckedModel | None = field(default=None, init=False)
 
-    def records(
-        self, images: Images, stopped: Callable[[], bool] = lambda: False
-    ) -> Iterator[pa.Table]:
-        """One table for each condition that applies to any of these images.
-
-        `stopped` is asked before each condition. Once it is true, there are no tables at all.
-        """
+    def records(self, images: Images, timed: Timed | None = None) -> Iterator[pa.Table]:
+        """One table for each condition that applies to any of these images."""
         if not images.ids:
             return
         check_pixels(images.pixels)
@@ -65,18 +63,18 @@ class Evaluator:
             checked = self._checked = self._checked or check_model(self.model, images.pixels)
             check_labels(images.labels, len(images.ids), checked.outputs)
             batch = BatchCache(images, checked, self.fill, self.seed, self._others)
-            found = self._measure(batch, stopped)
+            found = self._measure(batch, timed)
         if any(-1 in table["prediction"].to_numpy() for table in found):
             warn("The model returned NaN for some images. They count as wrong, with prediction −1.")
         yield from found
 
-    def _measure(self, batch: BatchCache, stopped: Callable[[], bool]) -> list[pa.Table]:
+    def _measure(self, batch: BatchCache, timed: Timed | None) -> list[pa.Table]:
         images = batch.images
         energy = cache(partial(BandEnergy, images.pixels))
         names, measured = [], []
         for condition in self.conditions:
-            if stopped():
-                return []
+            signals.check()
+            began = time.perf_counter()
             if not (count := batch.count(condition.limit)):
                 continue
             inputs = PerturbationInput(batch, count, condition.band, condition.placement)
@@ -93,6 +91,8 @@ class Evaluator:
                 columns["rank_subset"] = _rank_among(self.classes, logits, inputs.labels)
             names.append({"run": self.run, "epoch": self.epoch, **condition.columns()})
             measured.append({"image": list(images.ids[:count]), **columns})
+            if timed:
+                timed(condition, count, time.perf_counter() - began)
         return tables(names, measured)
 
     def _others(self, images: Images) -> Others:

@@ -21,7 +21,7 @@ from lightning_freq.attacks.forward import evaluating
 from lightning_freq.data.batch_source import BatchSource, EvaluationBatch
 from lightning_freq.data.external.passes import seeded
 from lightning_freq.distributed import ranks, signals
-from lightning_freq.errors import InputError, Interrupted, capture_warnings, warn
+from lightning_freq.errors import InputError, capture_warnings, warn
 from lightning_freq.evaluation.checks import with_chance_warning, without_false_robustness
 from lightning_freq.evaluation.conditions import Condition, attacks_in
 from lightning_freq.evaluation.corruption_pairing import with_pairings
@@ -29,6 +29,7 @@ from lightning_freq.evaluation.evaluator import Evaluator
 from lightning_freq.evaluation.examples import draw_conditions
 from lightning_freq.evaluation.perturbations import parse
 from lightning_freq.evaluation.shortcuts import with_maps
+from lightning_freq.evaluation.time_left import TimeLeft
 from lightning_freq.fp32 import disable_tf32
 from lightning_freq.models.classifier import Classifier, fit_to, with_channels
 from lightning_freq.report.terminal import Progress
@@ -90,7 +91,10 @@ def measure(
             records = with_chance_warning(
                 without_false_robustness(records), classifier.spec.outputs
             )
-        picture = _picture(classifier, images, conditions, info) if is_first else None
+        picture = None
+        with signals.interruptible():
+            picture = _picture(classifier, images, conditions, info) if is_first else None
+        ranks.stop_if_requested()
     for message in records.info.warnings if is_first else ():
         warn(message)
     return Measurement(records, picture)
@@ -171,11 +175,13 @@ def _all_records(
     progress = Progress(
         "Evaluating", len(images), "images", done=len(done), shown=ranks.rank() == 0
     )
+    time_left = TimeLeft(evaluator.conditions, len(images), len(done), folder and folder.status)
     count = 0
     with closing(images.own_batches(device, done)) as batches, closing(progress), closing(parts):
-        while found := _next_round(evaluator, batches, info, parts):
+        while found := _next_round(evaluator, batches, info, parts, time_left):
             count += found
             progress.advance(found)
+            time_left.advance(found)
     records = ranks.on_every(parts.joined)
     if ranks.on_first(lambda: not len(records.table)):
         raise InputError(
@@ -187,28 +193,32 @@ def _all_records(
 
 
 def _next_round(
-    evaluator: Evaluator, batches: Iterator[EvaluationBatch], info: RecordInfo, parts: "_Parts"
+    evaluator: Evaluator,
+    batches: Iterator[EvaluationBatch],
+    info: RecordInfo,
+    parts: "_Parts",
+    time_left: TimeLeft,
 ) -> int:
     """Measure one batch on each process. Returns how many images those held."""
-    own = ranks.on_every(lambda: _measure_next(evaluator, batches, info))
+    own = ranks.on_every(lambda: _measure_next(evaluator, batches, info, time_left))
     found = [part for part in ranks.gather(own) if part is not None]
     if found:
         ranks.on_every(lambda: parts.add(Records.join(records for records, _ in found)))
-    if ranks.any_of(signals.stop_requested())[0]:
-        raise Interrupted
+    ranks.stop_if_requested()
     return sum(count for _, count in found)
 
 
 def _measure_next(
-    evaluator: Evaluator, batches: Iterator[EvaluationBatch], info: RecordInfo
+    evaluator: Evaluator, batches: Iterator[EvaluationBatch], info: RecordInfo, time_left: TimeLeft
 ) -> tuple[Records, int] | None:
     batch = next(batches, None)
     if batch is None:
         return None
+    tables = None
     # Warnings travel with the records, so that a report shows them whichever process met them.
-    with capture_warnings() as warnings:
-        tables = list(evaluator.records(batch, signals.stop_requested))
-    if signals.stop_requested():
+    with capture_warnings() as warnings, signals.interruptible():
+        tables = list(evaluator.records(batch, time_left.timed))
+    if tables is None:
         return None
     info = replace(info, skipped=batch.skipped, warnings=[*info.warnings, *warnings])
     return Records(concatenated(tables), info), len(batch.ids) + len(batch.skipped)

@@ -5,7 +5,8 @@ when it is removed. Each level divides a class's most harmful cells in four, and
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field, fields, replace
 from functools import cache, cached_property, lru_cache, partial
 from itertools import chain, islice
@@ -21,11 +22,12 @@ from lightning_freq.attacks.forward import evaluating, predict
 from lightning_freq.attacks.noise import seeds_from_ids
 from lightning_freq.data.batch_source import EvaluationBatch, own_share
 from lightning_freq.distributed import ranks, signals
-from lightning_freq.errors import InputError, Interrupted
+from lightning_freq.errors import InputError
 from lightning_freq.evaluation.conditions import Condition
 from lightning_freq.evaluation.evaluator import Evaluator
 from lightning_freq.evaluation.images import Images, ImageSource
 from lightning_freq.evaluation.perturbations.shortcuts import Shortcuts, ThroughMap
+from lightning_freq.evaluation.time_left import Timed
 from lightning_freq.fp32 import disable_tf32
 from lightning_freq.spectral import Band, BandFilter, Fill
 from lightning_freq.spectral.array_mask import ArrayMask
@@ -179,18 +181,17 @@ class Searcher:
         count = len(self.positions)
         ranks.say(f"Searching {count:,} images for maps, in cells of {side}×{side} bins.")
         own = ranks.on_every(lambda: self._own_harm(model, side, cells))
-        if ranks.any_of(signals.stop_requested())[0]:
-            raise Interrupted
+        ranks.stop_if_requested()
         return Level(side, cells, torch.stack(ranks.gather(own)).sum(0))
 
     def _own_harm(self, model: nn.Module, side: int, cells: Tensor) -> Tensor:
         total = torch.zeros(cells.shape, dtype=torch.float64)
-        for batch in self.source.batches(own_share(self.positions), self.device):
-            if signals.stop_requested():
-                break
-            check_labels(batch.labels, len(batch.ids), len(cells))
-            pixels = BandFilter(self.band, self.fill)(batch.pixels)
-            total += harm_of(model, pixels, batch.labels.long(), self.fill, side, cells)
+        batches = self.source.batches(own_share(self.positions), self.device)
+        with signals.interruptible(), closing(batches):
+            for batch in batches:
+                check_labels(batch.labels, len(batch.ids), len(cells))
+                pixels = BandFilter(self.band, self.fill)(batch.pixels)
+                total += harm_of(model, pixels, batch.labels.long(), self.fill, side, cells)
         return total
 
 
@@ -209,12 +210,10 @@ class _WithMaps(Evaluator):
     tests: Mapping[tuple[int, ...], Evaluator] = field(default_factory=dict)
     """The evaluators of maps, by the positions of the images that their search saw."""
 
-    def records(
-        self, images: Images, stopped: Callable[[], bool] = lambda: False
-    ) -> Iterator[pa.Table]:
-        yield from super().records(images, stopped)
+    def records(self, images: Images, timed: Timed | None = None) -> Iterator[pa.Table]:
+        yield from super().records(images, timed)
         for searched, test in self.tests.items():
-            yield from test.records(_without(images, set(searched)), stopped)
+            yield from test.records(_without(images, set(searched)), timed)
 
 
 def _without(images: Images, positions: set[int]) -> Images:

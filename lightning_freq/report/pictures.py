@@ -43,15 +43,14 @@ def draw(rows: Sequence[Sequence[Tile]]) -> Image.Image:
             above, spectrum = map(_to_image, _levels(tile))
             sheet.paste(above, (left, top))
             sheet.paste(tile.below or spectrum, (left, top + _SIDE + _GAP // 2))
-    legend = (
-        "Below each image: its log spectrum, with frequency 0 at the centre.\n"
-        "Perturbations are stretched to full contrast."
-    )
+    legend = "Below each image: its log spectrum, with frequency 0 at the centre."
+    if any(tile.is_perturbation for line in lines for tile in line):
+        legend += "\nPerturbations are stretched to full contrast."
     pen.text((_GAP, len(lines) * line_height + 4), legend, "dimgray", font)
     return sheet
 
 
-def signed_map(values: Tensor, rings: Tensor, note: str) -> Tile:
+def signed_map(values: Tensor, rings: Tensor, title: str) -> Tile:
     """An H×W map in red and blue, above a bar for each of its rings."""
     # A few bins hold most of an attribution, so the scale is a square root.
     strength = (values / values.abs().max().clamp_min(1e-30)).abs().sqrt()
@@ -68,7 +67,7 @@ def signed_map(values: Tensor, rings: Tensor, note: str) -> Tile:
     pen.text((4, 3), "totals by ring", "black", font)
     for radius, anchor in ((0, "ls"), (len(rings) // 2, "ms"), (len(rings) - 1, "rs")):
         pen.text(((radius + 0.5) * width, _SIDE - 4), str(radius), "black", font, anchor=anchor)
-    title = f"most at radius {int(rings.argmax())}"
+    note = f"most at radius {int(rings.argmax())}"
     return Tile(title, 0.96 + strength * (colours - 0.96), note=note, below=bars)
 
 

@@ -31,6 +31,7 @@ from lightning_freq.store.metrics import MetricsFile
 from lightning_freq.store.migrations import upgrade_manifest
 from lightning_freq.store.paths import with_absolute_paths
 from lightning_freq.store.records import Records, StoredRecords
+from lightning_freq.store.status import LOCK, StatusFile
 
 STUDY_MANIFEST = "study.json"
 _PART = "[0-9]" * 6 + ".parquet"
@@ -50,6 +51,7 @@ class RunFolder:
         self.images = self.path / "images.parquet"
         self.attacked = self.path / "attacked"
         self.parts = self.path / "parts"
+        self.status = StatusFile(self.path)
         self.metrics = MetricsFile(self.path / "metrics.csv")
         self.checkpoints = Checkpoints(self.path / "checkpoints")
 
@@ -131,7 +133,7 @@ class RunFolder:
             return
         with writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
-            file = (self.path / ".lock").open("a")
+            file = (self.path / LOCK).open("a")
         with file:
             try:
                 fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

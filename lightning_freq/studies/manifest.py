@@ -33,9 +33,9 @@ from lightning_freq.store.masks import save_masks
 from lightning_freq.store.migrations import upgrade_study
 from lightning_freq.store.paths import with_absolute_paths
 from lightning_freq.store.run_folder import STUDY_MANIFEST, RunFolder
+from lightning_freq.store.status import FINISHED
 from lightning_freq.studies.definition import PlannedRun, Study, settings_for
 
-FINISHED = "finished"
 _OF_A_RUN = ("name", "group", "item", "seed", "command", "model", "request")
 
 

@@ -11,8 +11,9 @@ from lightning_freq.report.page import Figure, Finding, Page
 from lightning_freq.report.report import side_by_side, table_figures
 from lightning_freq.report.sections.attacks import upper_bound
 from lightning_freq.results.run import Run, pooled
+from lightning_freq.store.status import FINISHED
 from lightning_freq.studies.figures import COMPARE_TRAININGS, FIGURES, Groups
-from lightning_freq.studies.manifest import FINISHED, read_manifest, state_of
+from lightning_freq.studies.manifest import read_manifest, state_of
 
 
 def study_page(path: Path) -> Page:

@@ -1,23 +1,20 @@
 """Runs a study, each run as a process of its own: a failure or a launcher stays inside it."""
 
 import logging
-import multiprocessing
-import os
-import runpy
-import signal
-import sys
-from contextlib import suppress
-from itertools import chain
-from multiprocessing.connection import Connection
-from multiprocessing.reduction import recv_handle, send_handle
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import closing, contextmanager
+from queue import SimpleQueue
 
 import pandas as pd
 
+from lightning_freq.commands.status import runs_in, summary, time_left
 from lightning_freq.config import build
 from lightning_freq.distributed import signals
 from lightning_freq.distributed.launch import outside_launcher
 from lightning_freq.errors import (
-    EXIT_FAILED,
+    EXIT_CANCELLED,
     EXIT_UNFINISHED,
     InputError,
     Interrupted,
@@ -25,17 +22,20 @@ from lightning_freq.errors import (
     check_range,
     quoted,
 )
-from lightning_freq.report.terminal import print_table
+from lightning_freq.report.terminal import Progress, print_table
+from lightning_freq.store.status import FINISHED, LONG_SECONDS, StatusFile, duration
 from lightning_freq.studies.definition import PlannedRun, Study
 from lightning_freq.studies.manifest import (
-    FINISHED,
     note_accepted,
     resume_command,
     state_of,
     with_requests,
     write_manifest,
 )
+from lightning_freq.studies.processes import Share, launch, shares
 from lightning_freq.studies.summary import conclude_study
+
+_MAX_PARALLEL, _SECONDS_BETWEEN_LOOKS = 256, 5
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ def list_runs(study: Study) -> None:
     print(f"For a job array: --array=0-{len(study.jobs) - 1}. Folder: {study.folder}")
 
 
-def run_study(study: Study, index: int | None = None) -> None:
+def run_study(study: Study, index: int | None = None, parallel: int = 1) -> None:
     """Run what is not finished, of the whole study or of one job, and draw what there is."""
     if launcher := outside_launcher():
         raise InputError(
@@ -60,17 +60,20 @@ def run_study(study: Study, index: int | None = None) -> None:
             "Use one task with trainer.devices=N, and a job array with --index."
         )
     check_range("--index", index, 0, len(study.jobs) - 1)
-    data = build(study.settings).data
-    if data.is_demo:
+    check_range("--parallel", parallel, 1, _MAX_PARALLEL)
+    config = build(study.settings)
+    widest = max((build(run.settings).trainer for run in study.runs), key=lambda t: t.devices or 1)
+    free = shares(min(parallel, len(study.jobs)) if index is None else 1, widest)
+    if config.data.is_demo:
         log.info("The study runs on the synthetic demo. Give data.path=FOLDER for real images.")
     study = with_requests(study)
     write_manifest(study)
-    failed: list[str] = []
     jobs = study.jobs if index is None else [study.jobs[index]]
-    with signals.deferred():
-        for run in chain.from_iterable(jobs):
-            if run.model in failed or not _complete(study, run):
-                failed.append(run.name)
+    try:
+        with signals.deferred(), _showing_progress(study, len(free), is_whole=index is None):
+            failed = _run_jobs(study, jobs, free)
+    except Interrupted as stop:
+        raise Interrupted(resume_command(study), by_user=stop.by_user) from None
     is_whole = all(_state(study, run) == FINISHED for run in study.runs)
     conclude_study(study, with_wandb=index is None or is_whole)
     if failed:
@@ -80,58 +83,85 @@ def run_study(study: Study, index: int | None = None) -> None:
         )
 
 
-def _complete(study: Study, run: PlannedRun) -> bool:
+def _run_jobs(study: Study, jobs: list[list[PlannedRun]], free: list[Share]) -> list[str]:
+    """Each share takes the next job until none is left. Returns the runs that failed."""
+    queue, failed = SimpleQueue[list[PlannedRun] | None](), list[str]()
+    for job in [*jobs, *(None for _ in free)]:
+        queue.put(job)
+
+    def work(share: Share) -> None:
+        while (job := queue.get()) is not None:
+            for run in job:
+                if run.model in failed or not _complete(study, run, share, len(free) > 1):
+                    failed.append(run.name)
+
+    if len(free) == 1:
+        work(free[0])
+        return failed
+    with ThreadPoolExecutor(len(free)) as pool:
+        workers = [pool.submit(work, share) for share in free]
+        # With a timeout, so that this thread gets to run the handler of a signal.
+        while wait(workers, 0.2).not_done:
+            pass
+    for worker in workers:
+        worker.result()
+    return failed
+
+
+def _complete(study: Study, run: PlannedRun, share: Share, has_log: bool) -> bool:
     """A run made from other arguments, data or weights is started, to accept or refuse them."""
+    if signals.stop_requested():
+        raise Interrupted(by_user=signals.is_by_user())
     if _state(study, run) == FINISHED:
         log.info(f"== {run.name} is finished.")
         return True
-    log.info(f"== {run.name}")
-    status = _launch([run.command, *run.arguments])
-    if signals.stop_requested() or status == EXIT_UNFINISHED:
-        raise Interrupted(resume_command(study))
+    folder, file = study.folder / run.name, study.folder / "logs" / f"{run.name}.log"
+    if has_log:
+        file.parent.mkdir(exist_ok=True)
+    log.info(f"== {run.name}, with its output in {file}" if has_log else f"== {run.name}")
+    status, cause = launch([run.command, *run.arguments], share, file if has_log else None)
     if status == 0:
-        note_accepted(study.folder / run.name, run.request, run.model)
+        note_accepted(folder, run.request, run.model)
+    elif signals.stop_requested() or status in (EXIT_UNFINISHED, EXIT_CANCELLED):
+        signals.request_stop()
+        raise Interrupted(by_user=signals.is_by_user() or status == EXIT_CANCELLED)
+    else:
+        StatusFile(folder).note_failure(cause)
+        if has_log:
+            log.warning(f"== {run.name} failed: {cause}")
     return status == 0
 
 
-def _launch(words: list[str]) -> int:
-    """Run a command in a process that is forked from a server which has loaded the libraries."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["lightning_freq.commands.resume", "torch._dynamo"])
-    ours, theirs = context.Pipe()
-    child = context.Process(target=_run_command, args=(words, dict(os.environ), theirs))
-    child.start()
-    theirs.close()
-    # A scheduler's signal ends the server too, which then cannot say when the run has saved and
-    # ended. So the run reports for itself.
-    with ours, suppress(EOFError, ConnectionError):
-        for descriptor in (1, 2):
-            send_handle(ours, descriptor, child.pid)
-        while not ours.poll(0.2):
-            if signals.stop_requested():
-                with suppress(ProcessLookupError):
-                    os.kill(child.pid, signal.SIGTERM)  # type: ignore[arg-type]
-                break
-        status: int = ours.recv()
-        child.join()
-        return status
-    return EXIT_FAILED
+@contextmanager
+def _showing_progress(study: Study, at_once: int, *, is_whole: bool) -> Iterator[None]:
+    """Say early how long a long study will take. Side by side, also show how far its runs are."""
+    ended = threading.Event()
 
+    def show() -> None:
+        has_said = False
+        bar = Progress("Study", len(study.runs), "runs", shown=at_once > 1)
+        with closing(bar):
+            finished = 0
+            while not ended.wait(_SECONDS_BETWEEN_LOOKS):
+                runs = runs_in(study.folder)
+                before, finished = finished, sum(run.status.state == FINISHED for run in runs)
+                bar.advance(finished - before, summary(runs))
+                seconds, is_all = time_left(runs)
+                if seconds > LONG_SECONDS and not has_said:
+                    has_said = True
+                    log.info(
+                        f"The study will take {'about' if is_all else 'at least'} "
+                        f"{duration(seconds)} more. Fewer study.seeds, a lower train.epochs, "
+                        "eval.limit or attack.limit, or --parallel N make it shorter."
+                    )
 
-def _run_command(words: list[str], environment: dict[str, str], study: Connection) -> None:
-    """As `python -m lightning_freq`, which is also how Lightning starts further processes."""
-    os.environ.clear()
-    os.environ.update(environment)
-    for descriptor in (1, 2):
-        os.dup2(recv_handle(study), descriptor)
-    # Loader workers may outlive a run that is killed, and must not keep the study waiting.
-    os.set_inheritable(study.fileno(), False)
-    os.register_at_fork(after_in_child=study.close)
-    sys.argv[1:] = words
+    thread = threading.Thread(target=show, name="progress", daemon=True)
+    if is_whole:
+        thread.start()
     try:
-        runpy.run_module("lightning_freq", run_name="__main__", alter_sys=True)
-    except SystemExit as end:
-        study.send(end.code)
+        yield
+    finally:
+        ended.set()
 
 
 def _state(study: Study, run: PlannedRun) -> str:

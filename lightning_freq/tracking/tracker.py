@@ -15,7 +15,7 @@ import pandas as pd
 import yaml
 from PIL import Image
 
-from lightning_freq.errors import EXIT_UNFINISHED, check_choice
+from lightning_freq.errors import EXIT_UNFINISHED, Interrupted, check_choice
 from lightning_freq.store.metrics import Logged
 from lightning_freq.store.records import Records
 from lightning_freq.tracking import wandb_media
@@ -24,7 +24,7 @@ from lightning_freq.tracking.wandb_process import ClientFailed, WandbProcess
 
 DEFAULT_PROJECT = "lightning-freq"
 # Short enough to save, finish and requeue within the notice that conf/train.sbatch asks for.
-_SECONDS_TO_UPLOAD, _SECONDS_TO_WRITE = 45, 120
+_SECONDS_TO_UPLOAD, _SECONDS_ONCE_STOPPED, _SECONDS_TO_WRITE = 45, 8, 120
 _MAX_TAG, _MAX_NAME = 64, 128
 _MODES = {"dryrun": "offline", "run": "online", "shared": "online"}
 
@@ -60,6 +60,14 @@ class WandbConfig:
         return replace(self, project=project or DEFAULT_PROJECT, entity=entity or None)
 
 
+def sweep_trial() -> str | None:
+    """The id of the trial that `wandb agent` has started this process for."""
+    # A user's own `wandb.init()` has taken the trial for itself.
+    is_taken = getattr(sys.modules.get("wandb"), "run", None) is not None
+    is_trial = os.environ.get("WANDB_SWEEP_ID") and not is_taken
+    return os.environ.get("WANDB_RUN_ID") if is_trial else None
+
+
 class Tracker:
     """Until `start`, and with W&B disabled, every method does nothing."""
 
@@ -77,7 +85,7 @@ class Tracker:
         with self._guarded():
             options = self._options(kind, tags)
             options |= {"id": run_id, "config": dict(settings), "argv": sys.argv}
-            self._client = WandbProcess(_client_variables(options["project"]))
+            self._client = WandbProcess(_client_variables(options["project"], options["dir"]))
             self._client.send(options)
             self._client.start(self._mode)
 
@@ -108,13 +116,14 @@ class Tracker:
             media |= {f"tables/{_key(k)}": wandb_media.table(rows) for k, rows in tables.items()}
             self._send(None, {}, media)
 
-    def finish(self, *, failed: bool = False, preempted: bool = False) -> None:
-        """`preempted` says that the run has saved and stopped, and will be resumed."""
+    def finish(self, error: BaseException | None = None) -> None:
+        """`error` is what ended the run early. A sweep queues a preempted trial again."""
         if self._client is None:
             return
         with self._guarded():
-            exit_code = EXIT_UNFINISHED if preempted else int(failed)
-            self._client.send({"exit_code": exit_code, "preempted": preempted})
+            stop = error if isinstance(error, Interrupted) else None
+            exit_code = stop.status if stop else int(error is not None)
+            self._client.send({"exit_code": exit_code, "preempted": exit_code == EXIT_UNFINISHED})
             where = self._wait(self._client)
             if "url" in where:
                 log.info(f"W&B {where['url']}")
@@ -154,17 +163,19 @@ class Tracker:
 
     def _wait(self, client: WandbProcess) -> dict[str, str]:
         if self._mode != "offline":
-            limit = float(os.environ.get("WANDB_FINISH_TIMEOUT") or 0) or _SECONDS_TO_UPLOAD
+            asked = float(os.environ.get("WANDB_FINISH_TIMEOUT") or 0)
             try:
-                return client.wait(limit)
+                return client.wait(asked or _SECONDS_TO_UPLOAD, asked or _SECONDS_ONCE_STOPPED)
             except ClientFailed as error:
                 self._go_offline(client, error)
-        return client.wait(_SECONDS_TO_WRITE)
+        return client.wait(_SECONDS_TO_WRITE, _SECONDS_TO_WRITE)
 
     def _go_offline(self, client: WandbProcess, cause: ClientFailed) -> None:
         if self._mode == "offline":
             raise cause
         log.warning(f"W&B is not online, so the whole log is written offline: {cause}")
+        if "deleted" in str(cause):
+            log.warning("W&B never takes a deleted run's id again. Give `wandb sync` a new --id.")
         self._mode = "offline"
         client.start("offline")
 
@@ -188,11 +199,12 @@ def _key(name: str) -> str:
     return shortened(re.sub(r"[^\w.-]+", "_", name, flags=re.ASCII), _MAX_TAG)
 
 
-def _client_variables(project: str) -> dict[str, str]:
+def _client_variables(project: str, folder: str) -> dict[str, str]:
     """The client's environment, without variables that we override or the user's run owns."""
     dropped = {"WANDB_SERVICE", "WANDB_MODE", "WANDB_TAGS", "WANDB_RESUME", "WANDB_SILENT"}
     if getattr(sys.modules.get("wandb"), "run", None) is not None:
         # In a sweep the client takes the sweep's run, whatever id it is given.
         dropped |= {"WANDB_SWEEP_ID", "WANDB_SWEEP_PARAM_PATH", "WANDB_LAUNCH"}
     kept = {name: value for name, value in os.environ.items() if name not in dropped}
-    return kept | {"WANDB_PROJECT": project}
+    # Tables wait here for their upload, so an offline log can be synced from another machine.
+    return {"WANDB_DATA_DIR": os.path.join(folder, "wandb")} | kept | {"WANDB_PROJECT": project}

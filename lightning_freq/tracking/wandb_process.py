@@ -15,6 +15,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
 
+from lightning_freq.distributed import signals
 from lightning_freq.tracking import wandb_writer
 
 # The client prints this when the server refuses its rows, and then finishes as if all were well.
@@ -62,12 +63,15 @@ class WandbProcess:
         if self._has_ended() and self._process.returncode:
             self._reply()
 
-    def wait(self, seconds: float) -> dict[str, str]:
-        """The run's `url`, or its offline `folder`."""
-        deadline = time.monotonic() + seconds
+    def wait(self, seconds: float, once_stopped: float) -> dict[str, str]:
+        """The run's `url`, or its offline `folder`. A signal shortens the wait."""
+        began = time.monotonic()
+        deadline = began + seconds
         while not self._has_ended():
+            if signals.stop_requested():
+                deadline = min(deadline, time.monotonic() + once_stopped)
             if time.monotonic() > deadline:
-                raise ClientFailed(f"it had not taken everything after {seconds:g} s")
+                raise ClientFailed(f"it had not taken everything after {deadline - began:.0f} s")
             time.sleep(0.05)
         return self._reply()
 

@@ -12,7 +12,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 REPLY = "reply: "
@@ -29,11 +29,10 @@ def main(mode: str, parent: int) -> None:
     messages = _follow()
     try:
         run = _open(next(messages), mode, parent)
-        run.define_metric("*", step_metric="epoch")
-        run.define_metric("train/*", step_metric="step")
-        free_place = run.step
+        free_place, axes = run.step, set[str]()
         while "exit_code" not in (message := next(messages)):
             if message["place"] is None or message["place"] >= free_place:
+                _define_axes(run, message["numbers"], axes)
                 _log(run, message)
                 free_place = (message["place"] or free_place) + 1
         where = {"folder": os.path.dirname(run.dir)} if run.offline else {"url": run.url}
@@ -72,6 +71,14 @@ def _open(options: dict[str, Any], mode: str, parent: int) -> Any:
     if mode == "offline":
         return wandb.init(mode="offline", settings=settings, **options)
     return wandb.init(mode="online", resume="allow", settings=settings, **options)
+
+
+def _define_axes(run: Any, names: Iterable[str], defined: set[str]) -> None:
+    """One pattern for each prefix, since of two that overlap the client takes either."""
+    patterns = {name.partition("/")[0] + "/*" if "/" in name else name for name in names}
+    for pattern in sorted(patterns - defined - {"epoch", "step"}):
+        run.define_metric(pattern, step_metric="step" if pattern == "train/*" else "epoch")
+        defined.add(pattern)
 
 
 def _log(run: Any, message: dict[str, Any]) -> None:

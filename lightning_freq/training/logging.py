@@ -1,7 +1,8 @@
 """What a training run logs and shows: metrics.csv, W&B and its progress."""
 
+import statistics
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,9 +13,12 @@ from lightning_freq.data.datamodule import BandDataModule
 from lightning_freq.distributed import ranks
 from lightning_freq.report.terminal import Progress
 from lightning_freq.store.metrics import EVALUATED, Logged, MetricsFile
+from lightning_freq.store.status import LONG_SECONDS, StatusFile, duration
 from lightning_freq.tracking.tracker import Tracker
 from lightning_freq.training.callback import BandEvaluation
 from lightning_freq.training.metrics import check_finite, is_logged_step
+
+_STEPS_TIMED = 20
 
 
 class RunLogger(Logger):
@@ -74,12 +78,17 @@ class RunLogger(Logger):
 class RunProgress(Callback):
     """Shows a bar and each epoch's result, and logs the speed. It must follow the evaluation."""
 
-    def __init__(self, data: BandDataModule, evaluation: BandEvaluation) -> None:
-        self._data, self._evaluation = data, evaluation
+    def __init__(
+        self, data: BandDataModule, evaluation: BandEvaluation, status: StatusFile
+    ) -> None:
+        self._data, self._evaluation, self._status = data, evaluation, status
         self._bar: Progress | None = None
         self._steps, self._seconds = 0, 0.0
         """Since the speed was last logged."""
         self._last_step_at = 0.0
+        self._step_seconds = deque[float](maxlen=_STEPS_TIMED)
+        self._evaluation_seconds = 0.0
+        self._has_said = False
 
     def state_dict(self) -> dict[str, Any]:
         return {"steps": self._steps, "seconds": self._seconds}
@@ -102,7 +111,9 @@ class RunProgress(Callback):
             return
         now, status = time.perf_counter(), None
         self._steps, self._seconds = self._steps + 1, self._seconds + now - self._last_step_at
+        self._step_seconds.append(now - self._last_step_at)
         self._last_step_at = now
+        self._report_time_left(trainer)
         if is_logged_step(trainer, batch_idx):
             status = f"{self._log_speed(pl_module):.0f} images/s"
             if (loss := trainer.callback_metrics.get("train/loss")) is not None:
@@ -116,9 +127,27 @@ class RunProgress(Callback):
         if self._steps:
             self._log_speed(pl_module)
         ranks.say(f"{_title(trainer)}: {_summary(self._evaluation.metrics)}")
+        if self._step_seconds:
+            self._evaluation_seconds = time.perf_counter() - self._last_step_at
 
     def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
         self._close()
+
+    def _report_time_left(self, trainer: Trainer) -> None:
+        epochs, timed = trainer.max_epochs or 0, self._step_seconds
+        steps = epochs * self._data.steps_per_epoch
+        # The median, since a launch's first steps are slow.
+        seconds = (steps - trainer.global_step) * statistics.median(timed)
+        seconds += (epochs - trainer.current_epoch) * self._evaluation_seconds
+        where = f"{_title(trainer).lower()}, step {trainer.global_step:,} of {steps:,}"
+        self._status.progress(where, seconds)
+        if len(timed) == _STEPS_TIMED and seconds > LONG_SECONDS and not self._has_said:
+            self._has_said = True
+            besides = "" if self._evaluation_seconds else ", besides its evaluations"
+            ranks.say(
+                f"This training will take about {duration(seconds)} more{besides}. A lower "
+                "train.epochs or train.limit makes it shorter."
+            )
 
     def _log_speed(self, module: Any) -> float:
         speed = self._steps * self._data.batch_size / self._seconds

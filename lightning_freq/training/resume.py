@@ -18,7 +18,7 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from lightning_freq.data.datamodule import BandDataModule
 from lightning_freq.distributed import ranks, signals
-from lightning_freq.errors import InputError, Interrupted, RunError
+from lightning_freq.errors import InputError, RunError
 from lightning_freq.store.checkpoints import Checkpoint
 from lightning_freq.store.run_folder import RunFolder
 from lightning_freq.training.logging import RunLogger
@@ -94,8 +94,6 @@ class ExactResume(Callback):
             checkpoint["loops"] |= self._loops(trainer, checkpoint["epoch"], trainer.global_step)
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
-        # Lightning has just put in its own SIGTERM handler, which exits without saving.
-        signals.listen()
         pl_module.train_means.restore(self._totals)
         self._data.before_training_batch = partial(self._before_batch, trainer)
 
@@ -139,7 +137,7 @@ class ExactResume(Callback):
         elif has_rows:
             ranks.on_first(lambda: self._logger.flush(trainer.global_step))
         if stop:
-            raise Interrupted
+            ranks.stop_if_requested()
 
     def _save_epoch(self, trainer: Trainer, *, finished: bool) -> None:
         top1 = self._logger.top1
@@ -172,6 +170,18 @@ class ExactResume(Callback):
 
     def _setting(self, name: str) -> Any:
         return self._settings["train"][name]
+
+
+def leave_signals_to_us(trainer: Trainer) -> None:
+    """Turn off Lightning's handling of SIGTERM, which exits without saving.
+
+    With several processes it also broadcasts a flag before each batch, and waits for the GPU.
+    """
+    for owner, name in (
+        (trainer._signal_connector, "register_signal_handlers"),
+        (trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor"),
+    ):
+        setattr(owner, name, lambda: None)
 
 
 def seed_generators(*moment: int) -> None:

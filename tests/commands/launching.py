@@ -14,6 +14,7 @@ from PIL import Image, ImageOps
 from lightning_freq import cli, evaluate, load_config, train
 from lightning_freq.errors import Interrupted
 from lightning_freq.studies import runner
+from lightning_freq.studies.processes import Ending
 from tests import tiny
 
 CHEAP = (
@@ -60,7 +61,12 @@ def paste(message):
 def in_this_process(monkeypatch):
     """Have a study start its runs here. Returns the list of their commands."""
     started = []
-    monkeypatch.setattr(runner, "_launch", lambda words: started.append(words) or cli.main(words))
+
+    def launch(words, *_):
+        started.append(words)
+        return Ending(cli.main(words))
+
+    monkeypatch.setattr(runner, "launch", launch)
     return started
 
 

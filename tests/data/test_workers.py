@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from lightning_freq.data.batches import default_workers
+from lightning_freq.data.workers import default_workers
 
 SRUN = {"SLURM_STEP_NUM_TASKS": 8, "SLURM_CPUS_ON_NODE": 24}
 ONE_TASK_A_NODE = {"SLURM_STEP_NUM_TASKS": 2, "SLURM_CPUS_PER_TASK": 24, "SLURM_CPUS_ON_NODE": 24}

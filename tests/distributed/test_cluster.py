@@ -91,11 +91,11 @@ def test_gloo_gets_the_interface_that_nccls_rule_names(rule, chosen):
 def test_the_interface_is_set_only_while_a_group_is_made_and_never_over_the_users(monkeypatch):
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "l")
     monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
-    with interfaces.gloo_following_nccl():
+    with interfaces.gloo_on_a_reachable_interface():
         assert os.environ["GLOO_SOCKET_IFNAME"] == "lo"
     assert "GLOO_SOCKET_IFNAME" not in os.environ
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "mine")
-    with interfaces.gloo_following_nccl():
+    with interfaces.gloo_on_a_reachable_interface():
         assert os.environ["GLOO_SOCKET_IFNAME"] == "mine"
 
 

@@ -97,7 +97,7 @@ def test_the_script_requeues_a_signalled_job_which_then_finishes(stripes):
 COUNT_WORKERS = f"""#!{sys.executable}
 import os
 from lightning_freq.distributed import ranks
-from lightning_freq.data.batches import default_workers
+from lightning_freq.data.workers import default_workers
 from lightning_freq.distributed.launch import launched
 from lightning_freq.distributed.config import TrainerConfig
 

@@ -259,7 +259,7 @@ def test_the_client_outlives_a_schedulers_signals_and_an_outage_at_its_first_tab
     for pid in clients:
         os.kill(pid, signal.SIGUSR1)
         os.kill(pid, signal.SIGTERM)
-    tracker.finish(preempted=True)
+    tracker.finish(Interrupted())
     (run,) = server.runs.values()
     assert "tables/table" in run.history[-1]
     assert run.endings[-2:] == ["preempting", 143]

@@ -28,7 +28,7 @@ def seeded(seed: int) -> Iterator[None]:
         np.random.seed(seed % 2**32)  # noqa: NPY002
         torch.default_generator.manual_seed(seed)
         if on_cuda:
-            torch.cuda.manual_seed(seed)
+            torch.cuda.manual_seed_all(seed)
         try:
             yield
         except BaseException as error:

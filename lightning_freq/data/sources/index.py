@@ -1,17 +1,17 @@
 """Lists the images under a folder, and remembers the list until a folder changes."""
 
+import fcntl
 import hashlib
 import json
 import logging
 import os
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import pyarrow as pa
-from filelock import FileLock
 from platformdirs import user_cache_path
 from tqdm import tqdm
 
@@ -68,17 +68,16 @@ def list_images(folder: Path) -> pa.Array:
 
 def list_files(folder: Path) -> tuple[pa.Array, LeftOut]:
     """The images, and the other files that are not hidden."""
-    key = hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()[:24]
-    cache = cache_folder() / "index" / f"{key}.arrow"
-    lock = FileLock(cache.with_suffix(".lock"))
-    # Without a cache that can be written, each start lists the files again.
-    with suppress(OSError):
-        cache.parent.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    try:
+    # With the inode, since nodes that share a home may each have their own copy at one path.
+    place = os.fsencode(f"{folder.resolve()} {folder.stat().st_ino}")
+    cache = cache_folder() / "index" / f"{hashlib.sha256(place).hexdigest()[:24]}.arrow"
+    with ExitStack() as stack:
+        # Without a cache that can be written and locked, each process lists the files itself.
+        with suppress(OSError):
+            cache.parent.mkdir(parents=True, exist_ok=True)
+            lock = stack.enter_context(cache.with_suffix(".lock").open("a"))
+            fcntl.lockf(lock, fcntl.LOCK_EX)
         return _read_cache(cache, folder) or _scan(folder, cache)
-    finally:
-        lock.release()
 
 
 def _read_cache(cache: Path, folder: Path) -> tuple[pa.Array, LeftOut] | None:
@@ -107,7 +106,7 @@ def _scan(folder: Path, cache: Path) -> tuple[pa.Array, LeftOut]:
     if count and all(changed < settled for _, changed in stamps.values()):
         metadata = {"stamps": json.dumps(stamps), "left_out": json.dumps(asdict(left_out))}
         table = pa.table({"path": paths}, metadata=metadata)
-        partial = cache.with_suffix(".partial")
+        partial = cache.with_suffix(f".{os.getpid()}.partial")
         with suppress(OSError):
             with pa.ipc.new_file(str(partial), table.schema) as writer:
                 writer.write_table(table)

@@ -11,6 +11,8 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.export.passes import move_to_device_pass
+from torch.utils._pytree import tree_map_only
 
 from lightning_freq.errors import InputError
 from lightning_freq.models.classifier import Classifier, ModelSpec, probe_images
@@ -89,7 +91,8 @@ class _Program(nn.Module):
 
     def __init__(self, program: Any) -> None:
         super().__init__()
-        self.graph = program.module()
+        self._device = torch.device("cpu")
+        self.graph = move_to_device_pass(program, self._device).module()
         (name,) = program.graph_signature.user_inputs
         (node,) = (node for node in program.graph.nodes if node.name == name)
         batch, *_, width = node.meta["val"].shape
@@ -105,6 +108,14 @@ class _Program(nn.Module):
         return self
 
     def forward(self, images: Tensor) -> Tensor:
+        if images.device != self._device:
+            # The graph names the device of its export wherever it makes a tensor.
+            for node in self.graph.graph.nodes:
+                node.args, node.kwargs = tree_map_only(
+                    torch.device, lambda _: images.device, (node.args, node.kwargs)
+                )
+            self.graph.recompile()
+            self._device = images.device
         parts = []
         for part in images.split(self.most):
             padding = part.new_zeros(max(0, self.fewest - len(part)), *part.shape[1:])
