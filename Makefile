@@ -79,7 +79,7 @@ test-slurm: $(DEVELOPING) ## Signal and requeue a job on a private two-node SLUR
 test-gpu: $(DEVELOPING) ## Run the CUDA tests and the benchmarks, and print a table for a bug report
 	@$(BIN)/python -m benchmarks.first_gpu $(call given,DATA,--data=) $(value ARGS)
 
-soak: $(DEVELOPING) ## Kill a run 30 times, and compare it with an unbroken one
+soak: $(DEVELOPING) ## Signal and kill runs 100 times, and compare them with unbroken ones
 	$(PYTEST) -m soak -s $(value ARGS)
 
 docs: $(INSTALLED) ## Rewrite docs/settings.md from the config classes

@@ -1,6 +1,7 @@
 """The command line. Each command imports what it needs, so that `--help` is instant."""
 
 import argparse
+import io
 import logging
 import os
 import re
@@ -249,6 +250,9 @@ class _QuietLibraries(logging.Logger):
 
 def _quieten() -> None:
     """Show our own messages and warnings. PYTHONWARNINGS brings back the rest."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A path that is not UTF-8 is printed as its own bytes.
+        sys.stdout.reconfigure(errors="surrogateescape")
     if not log.handlers:
         log.addHandler(logging.StreamHandler(sys.stdout))
     log.setLevel(logging.INFO)

@@ -82,6 +82,11 @@ def quoted(names: Collection[object], shown: int = 5) -> str:
     return first if len(names) <= shown else f"{first} and {len(names) - shown:,} more"
 
 
+def legible(name: str) -> str:
+    """A file's name with a question mark for each byte that is not UTF-8, as a label."""
+    return name.encode(errors="replace").decode()
+
+
 def first_line(error: BaseException | str) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
 

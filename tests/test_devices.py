@@ -5,11 +5,13 @@ from contextlib import contextmanager
 from functools import partial
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
-from lightning_freq import BandDataModule, BandFilter, BandModule
+from lightning_freq import BandDataModule, BandFilter, BandModule, MinNormAttack, explain
 from lightning_freq.attacks import BLACK_BOX_METHODS, METHODS, ThoroughAttack
+from lightning_freq.data.batches import ResidentImages
 from tests import fake_device, tiny
 
 BANDS = [
@@ -147,3 +149,33 @@ def test_a_training_step_stays_on_the_device_and_seldom_waits(gpu, stripes, data
     waits = waits_in(gpu, step)
     assert len(waits) <= most, waits
     assert all(weight.grad.device == gpu.device for weight in module.parameters())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("norm", ["l2", "linf"])
+def test_distances_are_the_same_on_the_device(gpu, norm):
+    model, attack = tiny.network(), MinNormAttack("lp6", norm)
+    images, labels = tiny.labelled(model, count=3)
+    expected = attack(model, images, labels).distance
+    found = attack(*(part.to(gpu.device) for part in (model, images, labels))).distance
+    assert found.device == gpu.device
+    assert found.tolist() == pytest.approx(expected.tolist(), rel=0.03)
+
+
+def test_attributions_are_the_same_on_the_device(gpu):
+    model = tiny.network()
+    images = tiny.labelled(model, count=2)[0]
+    expected = explain(model, images).maps
+    found = explain(model.to(gpu.device), images.to(gpu.device)).maps
+    torch.testing.assert_close(found.cpu(), expected, atol=1e-4, rtol=1e-2)
+
+
+def test_a_small_array_is_cropped_on_the_device_without_a_wait(gpu):
+    levels = np.random.default_rng(0).integers(256, size=(40, 32, 32, 3), dtype=np.uint8)
+    np.savez("data.npz", images=levels, labels=np.arange(40) % 2)
+    source = BandDataModule("data.npz", batch_size=8).train_dataloader().dataset._source
+    keys = [(3, index) for index in range(8)]
+    resident = ResidentImages(source, gpu.device)
+    expected = torch.stack([source[key].pixels for key in keys])
+    assert torch.equal(resident.__getitems__(keys).pixels.cpu(), expected)
+    assert not waits_in(gpu, lambda: resident.__getitems__(keys))

@@ -10,6 +10,7 @@ import signal
 import sys
 import threading
 from multiprocessing import context, popen_fork, queues
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 import torch
@@ -68,7 +69,7 @@ class _Popen(popen_fork.Popen):
 
 class _Worker(context.ForkProcess):
     @staticmethod
-    def _Popen(process: "_Worker") -> _Popen:
+    def _Popen(process: BaseProcess) -> _Popen:
         # A child inherits the mask, which outlasts the handlers that torch puts in.
         before = signal.pthread_sigmask(signal.SIG_BLOCK, (*SIGNALS, _DISMISSAL))
         try:

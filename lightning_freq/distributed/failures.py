@@ -13,6 +13,10 @@ _OUT_OF_MEMORY = re.compile(
     r"can't allocate memory|Cannot allocate memory|std::bad_alloc|not enough memory"
     r"|could not create a (primitive|memory)|out of memory"
 )
+_LESS_MEMORY = (
+    "the device ran out of memory. In train, raise trainer.accumulate_grad_batches; in eval, "
+    "lower data.batch_size. A lower data.size helps in both."
+)
 _NO_SHARED_MEMORY = re.compile(r"Bus error|shared memory|unable to (write to|resize) file </torch")
 _DEAD_WORKER = re.compile(r"DataLoader worker \(pid[^\n]*|Too many open files\. Communication")
 
@@ -22,7 +26,12 @@ def explained() -> Iterator[None]:
     """An error that is not known here passes unchanged."""
     try:
         yield
-    except (InputError, RunError):
+    except InputError as error:
+        # A sound model or file fails its check too, if there is no memory for it.
+        if _is_out_of_memory(error.__cause__):
+            raise RunError(_LESS_MEMORY) from error
+        raise
+    except RunError:
         raise
     except Exception as error:
         if plain := _explanation(error):
@@ -50,12 +59,8 @@ def _explanation(error: Exception) -> Exception | None:
             "ran out of open files (see `ulimit -n`). Lower data.workers, or set data.workers=0, "
             f"and repeat the command. Torch says: {found[0].strip()}"
         )
-    is_torchs = isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(text)
-    if isinstance(error, MemoryError | torch.OutOfMemoryError) or is_torchs:
-        return RunError(
-            "the device ran out of memory. In train, raise trainer.accumulate_grad_batches; "
-            "in eval, lower data.batch_size. A lower data.size helps in both."
-        )
+    if _is_out_of_memory(error):
+        return RunError(_LESS_MEMORY)
     kernel, found_kernel, _ = text.partition(" does not have a deterministic implementation")
     if found_kernel:
         return InputError(
@@ -63,3 +68,9 @@ def _explanation(error: Exception) -> Exception | None:
             "Set trainer.deterministic=false."
         )
     return None
+
+
+def _is_out_of_memory(error: BaseException | None) -> bool:
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    return isinstance(error, RuntimeError) and bool(_OUT_OF_MEMORY.search(str(error)))

@@ -58,7 +58,7 @@ def attribute(
     path = _Path(model, flat, image - flat, label)
     gradient, change = path.mean_gradient()
     spectrum, slopes = (torch.fft.fft2(one, norm="ortho") for one in (image - flat, gradient))
-    bins = (slopes.conj() * spectrum).real.sum(0).cpu()
+    bins = (slopes.real * spectrum.real + slopes.imag * spectrum.imag).sum(0).cpu()
     top, generator = _top_bins(bins), torch.Generator().manual_seed(seed)
     removed = [top, *(_at_the_same_radii(top, generator) for _ in range(_RANDOM_CONTROLS))]
     masks = torch.stack([top, *(~one for one in removed)]).to(image.device)

@@ -1,6 +1,6 @@
 """The images of an evaluation: a batch, their source, and the pairs that mixtures take."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -33,7 +33,7 @@ class ImageSource(Protocol):
     def __len__(self) -> int: ...
     def batches(
         self, positions: Sequence[int], device: torch.device, *, workers: int | None = None
-    ) -> Iterable[Images]: ...
+    ) -> Generator[Images, None, None]: ...
 
 
 class Others(NamedTuple):

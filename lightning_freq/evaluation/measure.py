@@ -21,7 +21,7 @@ from lightning_freq.attacks.forward import evaluating
 from lightning_freq.data.batch_source import BatchSource, EvaluationBatch
 from lightning_freq.data.external.passes import seeded
 from lightning_freq.distributed import ranks, signals
-from lightning_freq.errors import InputError, capture_warnings, warn
+from lightning_freq.errors import InputError, capture_warnings, legible, warn
 from lightning_freq.evaluation.checks import with_chance_warning, without_false_robustness
 from lightning_freq.evaluation.conditions import Condition, attacks_in
 from lightning_freq.evaluation.corruption_pairing import with_pairings
@@ -74,7 +74,7 @@ def measure(
         )
         evaluator = _evaluator(classifier, images, conditions, seed)
         evaluator = replace(
-            evaluator, run=run, epoch=epoch, bf16=bf16, keeps_attacked=bool(attacked)
+            evaluator, run=legible(run), epoch=epoch, bf16=bf16, keeps_attacked=bool(attacked)
         )
         attacks = attacks_in(conditions)
         info = replace(
@@ -175,7 +175,8 @@ def _all_records(
     progress = Progress(
         "Evaluating", len(images), "images", done=len(done), shown=ranks.rank() == 0
     )
-    time_left = TimeLeft(evaluator.conditions, len(images), len(done), folder and folder.status)
+    status = folder.status if folder else None
+    time_left = TimeLeft(evaluator.conditions, len(images), len(done), status)
     count = 0
     with closing(images.own_batches(device, done)) as batches, closing(progress), closing(parts):
         while found := _next_round(evaluator, batches, info, parts, time_left):

@@ -11,6 +11,7 @@ import pandas as pd
 import pyarrow as pa
 from PIL import Image
 
+from lightning_freq.errors import legible
 from lightning_freq.results import aggregate
 from lightning_freq.results.classes import per_class
 from lightning_freq.results.keys import (
@@ -60,7 +61,7 @@ class Run:
         folder: RunFolder | None = None,
     ) -> None:
         self._seeds = {0: _Seed(records, picture, folder)}
-        self.name = name or records.info.model or "result"
+        self.name = legible(name or records.info.model or "result")
 
     @classmethod
     def open(cls, path: Path, name: str | None = None) -> Self | None:
@@ -159,7 +160,7 @@ class Run:
 
     def named(self, name: str) -> Self:
         renamed = copy.copy(self)
-        renamed.name = name
+        renamed.name = legible(name)
         return renamed
 
     @property

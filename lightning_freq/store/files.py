@@ -55,7 +55,7 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
 
 def write_text(path: Path, text: str, *, checked: bool = False) -> None:
     with replacing(path, checked=checked) as file:
-        file.write(text.encode())
+        file.write(text.encode(errors="replace"))
 
 
 @contextmanager

@@ -70,7 +70,8 @@ def read_images(path: Path) -> pd.DataFrame | None:
     if not path.exists():
         return None
     try:
-        return pd.read_parquet(path, columns=["image", "role", "checksum"])
+        with path.open("rb") as file:
+            return pd.read_parquet(file, columns=["image", "role", "checksum"])
     except ValueError as error:
         raise DamagedFile(f"{path} is damaged. Restore it, or give another out=FOLDER.") from error
 

@@ -143,7 +143,7 @@ class Records:
         schema = pa.unify_schemas([SCHEMA, self.table.schema, *stored])
         schema = schema.with_metadata(self._metadata())
         with replacing(path) as file, pq.ParquetWriter(file, schema) as writer:
-            for batch in pq.ParquetFile(path).iter_batches() if stored else ():
+            for batch in _batches_of(path) if stored else ():
                 earlier = pa.table(batch).filter(pc.field("epoch") < epoch)
                 if len(earlier):
                     writer.write_table(
@@ -250,6 +250,11 @@ class StoredRecords:
 
 
 AnyRecords = Records | StoredRecords
+
+
+def _batches_of(path: Path) -> Iterator[pa.RecordBatch]:
+    with path.open("rb") as file:
+        yield from pq.ParquetFile(file).iter_batches()
 
 
 def _needed(columns: Sequence[str], wanted: Mapping[str, Any]) -> list[str]:

@@ -15,7 +15,7 @@ import pandas as pd
 import yaml
 from PIL import Image
 
-from lightning_freq.errors import EXIT_UNFINISHED, Interrupted, check_choice
+from lightning_freq.errors import EXIT_UNFINISHED, Interrupted, check_choice, legible
 from lightning_freq.store.metrics import Logged
 from lightning_freq.store.records import Records
 from lightning_freq.tracking import wandb_media
@@ -145,7 +145,7 @@ class Tracker:
             "project": project,
             "entity": config.entity,
             "group": shortened(group, _MAX_NAME) if group else None,
-            "name": shortened(given("WANDB_NAME") or folder.name, _MAX_NAME),
+            "name": shortened(given("WANDB_NAME") or legible(folder.name), _MAX_NAME),
             "job_type": shortened(given("WANDB_JOB_TYPE") or kind, _MAX_TAG),
             "tags": list(dict.fromkeys(shortened(tag, _MAX_TAG) for tag in tags if tag)),
             "dir": os.path.abspath(given("WANDB_DIR") or folder),

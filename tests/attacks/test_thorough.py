@@ -252,7 +252,8 @@ def test_gradients_pass_through_rounding_in_a_part_of_the_model(rounding):
     images = ROUNDINGS["round"](mid_grey(model.whole, 48)[0])
     labels = model(images).argmax(1)
     truth = exactly_robust(model.whole, images, labels, "full", 3 / 255, 1)[0]
-    assert 5 < truth.sum() < FPGD(eps=3 / 255)(model, images, labels).robust.sum() - 5
+    left_by_fpgd = FPGD(eps=3 / 255).run(model, images, labels).fooled_step < 0
+    assert 5 < truth.sum() < left_by_fpgd.sum() - 5
     assert torch.equal(ThoroughAttack(eps=3 / 255)(model, images, labels).robust, truth)
 
 

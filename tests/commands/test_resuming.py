@@ -1,7 +1,6 @@
 import contextlib
 import multiprocessing
 import os
-import random
 import shutil
 import signal
 import subprocess
@@ -10,7 +9,6 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import pandas as pd
 import pytest
 import torch
 
@@ -74,7 +72,7 @@ def test_signals_save_at_the_next_step_and_a_moved_run_stays_one_wandb_run(strip
     launch(stripes, "unbroken", muon)
     offline = muon, "wandb.mode=offline"
     for fault, step in (("step 5 SIGTERM 0", 3), ("step 3 SIGUSR1 0", 5), ("step 3 SIGINT 0", 7)):
-        launch(stripes, "run", *offline, fault=fault, expect=143)
+        launch(stripes, "run", *offline, fault=fault, expect=130 if "SIGINT" in fault else 143)
         assert torch.load("run/checkpoints/last.ckpt")["global_step"] == step
     shutil.move("run", "moved")
     launch(shutil.copytree(stripes, "elsewhere"), "moved", *offline)
@@ -166,24 +164,3 @@ def test_two_nodes_end_bit_identical_when_only_the_first_has_the_folder(stripes)
     assert two_nodes(stripes, "run") == [0, 0], Path("run.log").read_text()
     tiny.assert_same_run("run", "unbroken")
     assert not Path("node1").exists()
-
-
-@pytest.mark.soak
-def test_thirty_kills_at_random_moments_change_nothing(stripes):
-    settings, generator = ("trainer.devices=2", "train.epochs=40"), random.Random(0)
-    launch(stripes, "unbroken", *settings)
-    last, steps = Path("run/checkpoints/last.ckpt"), []
-    for _ in range(30):
-        process, began = start(stripes, "run", *settings), time.time()
-        # From its first save on, so that no kill is wasted on Python's imports.
-        while process.poll() is None and not any(
-            file.stat().st_mtime > began for file in last.parent.glob("previous.ckpt")
-        ):
-            time.sleep(0.02)
-        time.sleep(generator.uniform(0, 0.5))
-        os.killpg(process.pid, signal.SIGKILL)
-        assert finish(process) == -signal.SIGKILL
-        steps.append(int(pd.read_csv("run/metrics.csv")["step"].max()))
-    launch(stripes, "run", *settings)
-    tiny.assert_same_run("run", "unbroken")
-    print(f"\n30 kills, after steps {steps} of 240: bit-identical.")

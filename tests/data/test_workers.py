@@ -3,6 +3,7 @@ import sys
 
 import pytest
 
+from lightning_freq import BandDataModule
 from lightning_freq.data.workers import default_workers
 
 SRUN = {"SLURM_STEP_NUM_TASKS": 8, "SLURM_CPUS_ON_NODE": 24}
@@ -33,3 +34,12 @@ def test_four_processes_on_24_cores_get_five_workers_each(launch, monkeypatch):
         monkeypatch.setenv(name, str(value))
     assert default_workers(4, on_cpu=False) == 5
     assert default_workers(4, on_cpu=True) == 1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="no affinity mask")
+def test_a_gpu_with_many_cores_gets_them_all_and_a_given_number_stands(stripes, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(64)))
+    monkeypatch.delenv("SLURM_CPUS_ON_NODE", raising=False)
+    assert default_workers(2, on_cpu=False) == 31
+    data = BandDataModule(stripes, size=32, batch_size=8, workers=40)
+    assert data.train_dataloader().num_workers == data.val_dataloader().num_workers == 40

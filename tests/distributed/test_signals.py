@@ -1,22 +1,22 @@
 import sys
 
-from lightning_freq.distributed import signals
 from tests import tiny
 
 # `timeout make train` sends SIGTERM twice within microseconds: once itself, and once through make.
 SIGNALLED_INSIDE_THE_HANDLER = """
-import faulthandler, runpy, signal, sys
-faulthandler.dump_traceback_later(10, exit=True)
-signals = runpy.run_path(sys.argv[1])
-signals["listen"]()
-handler = signal.getsignal(signal.SIGTERM)
-sys.setprofile(lambda *_: signal.raise_signal(signal.SIGTERM))
-handler(signal.SIGTERM, None)
-sys.setprofile(None)
-print(signals["stop_requested"]())
+import faulthandler, signal, sys
+from lightning_freq.distributed import signals
+faulthandler.dump_traceback_later(30, exit=True)
+with signals.deferred():
+    handler = signal.getsignal(signal.SIGTERM)
+    sys.setprofile(lambda *_: signal.raise_signal(signal.SIGTERM))
+    handler(signal.SIGTERM, None)
+    sys.setprofile(None)
+    print(signals.stop_requested())
+print(signals.stop_requested(), signal.getsignal(signal.SIGTERM) == signal.SIG_DFL)
 """
 
 
-def test_a_signal_that_arrives_while_another_is_handled_does_not_hang_the_run():
-    python = [sys.executable, "-c", SIGNALLED_INSIDE_THE_HANDLER]
-    assert tiny.succeed(signals.__file__, command=python).stdout == "True\n"
+def test_a_signal_that_arrives_while_another_is_handled_does_not_hang_and_none_outlives_a_run():
+    found = tiny.succeed("-c", SIGNALLED_INSIDE_THE_HANDLER, command=[sys.executable])
+    assert found.stdout == "True\nFalse True\n"

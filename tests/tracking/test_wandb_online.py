@@ -6,7 +6,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import threading
 import time
 from pathlib import Path
 
@@ -21,20 +20,8 @@ from lightning_freq.store.metrics import Logged
 from lightning_freq.tracking.tracker import Tracker, WandbConfig
 from tests import tiny
 from tests.tracking.wandb_file import read_history
-from tests.tracking.wandb_server import StandIn
 
 STEPS = [1, 2, 3]
-
-
-@pytest.fixture
-def server(monkeypatch):
-    with StandIn() as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        for name, value in server.variables().items():
-            monkeypatch.setenv(name, value)
-        yield server
-        server.closed.set()
-        server.shutdown()
 
 
 def wait_for(condition):

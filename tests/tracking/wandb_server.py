@@ -8,6 +8,8 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import yaml
+
 HISTORY = "wandb-history.jsonl"
 
 
@@ -32,6 +34,8 @@ class StandIn(ThreadingHTTPServer):
         self.runs = defaultdict(Run)
         self.outage, self.only, self.refused = None, "", 0
         self.closed = threading.Event()
+        self.sweep, self.trials = "", []
+        """A sweep's file, and the id and values of each trial that is yet to be handed out."""
 
     def variables(self):
         """Those that point the client here, and keep it from contacting anything else."""
@@ -73,9 +77,23 @@ class StandIn(ThreadingHTTPServer):
         if "createArtifact(" in query:
             artifact = {"id": "1", "state": "COMMITTED", "artifactSequence": {}}
             return {"createArtifact": {"artifact": artifact}}
+        if "SweepWithRuns" in query:
+            sweep = {"id": "1", "name": given["sweep"], "config": self.sweep, "runs": {"edges": []}}
+            return {"project": {"sweep": sweep}}
+        if "createAgent" in query:
+            return {"createAgent": {"agent": {"id": "1"}}}
+        if "agentHeartbeat" in query:
+            is_busy = any(json.loads(given["runState"]).values())
+            commands = [] if is_busy or not self.trials else [self.command(*self.trials.pop(0))]
+            return {"agentHeartbeat": {"agent": {"id": "1"}, "commands": json.dumps(commands)}}
         if "viewer" in query:
             return {"viewer": {"id": "1", "entity": "team", "username": "me", "flags": "{}"}}
         return {"project": None, "serverInfo": {"features": []}}
+
+    def command(self, run_id, values):
+        arguments = {key: {"value": value} for key, value in values.items()}
+        program = yaml.safe_load(self.sweep)["program"]
+        return {"type": "run", "run_id": run_id, "program": program, "args": arguments}
 
     def upsert(self, given):
         project, name = (

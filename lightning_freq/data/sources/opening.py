@@ -22,7 +22,7 @@ from lightning_freq.data.sources.parquet import ParquetSource
 from lightning_freq.data.sources.splits import Source
 from lightning_freq.data.transforms import small_side
 from lightning_freq.distributed import ranks
-from lightning_freq.errors import InputError, capture_warnings, nearest, quoted, warn
+from lightning_freq.errors import InputError, capture_warnings, legible, nearest, quoted, warn
 
 SOURCES: tuple[type[Source], ...] = (ParquetSource, CifarSource, ArraySource, FolderSource)
 """The first that recognises `data.path` reads it. The last takes any folder."""
@@ -62,7 +62,9 @@ def native_size(config: DataConfig) -> int | None:
 
 
 def data_name(config: DataConfig) -> str:
-    return Path(config.path).expanduser().resolve().name if config.path else str(config.builtin)
+    if not config.path:
+        return str(config.builtin)
+    return legible(Path(config.path).expanduser().resolve().name)
 
 
 def evaluation_images(config: DataConfig, size: int) -> ImageSet:
