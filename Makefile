@@ -3,13 +3,14 @@
 
 .DEFAULT_GOAL := help
 .PHONY: help install train eval study report bench bench-scale lint test test-slow test-studies \
-	test-slurm test-gpu soak docs
+	test-lowest test-slurm test-gpu soak docs
 
 PYTHON ?= python3
 VENV := $(or $(and $(wildcard $(CONDA_PREFIX)/bin/lightning-freq),$(CONDA_PREFIX)),.venv)
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 DEVELOPING := $(VENV)/.installed-dev
+LOWEST := $(VENV)/lowest
 
 # Values are taken as typed, so that a path may hold spaces, quotes and `$`.
 unexport BAND CONF DATA MODEL NAME FOLDER DEVICES NODES CIFAR ARGS
@@ -73,6 +74,9 @@ test-slow: $(DEVELOPING) ## Run the slow tests: the demo, real images, two nodes
 test-studies: $(DEVELOPING) ## Run each study on the demo
 	$(PYTEST) -n 2 -m studies $(value ARGS)
 
+test-lowest: $(LOWEST)/.installed ## Train and measure on the lowest versions that we allow, beside Hydra
+	OMP_NUM_THREADS=1 $(LOWEST)/bin/python -m pytest -n 2 -m 'lowest' $(value ARGS)
+
 test-slurm: $(DEVELOPING) ## Signal and requeue a job on a private two-node SLURM (needs root)
 	$(PYTEST) -m slurm $(value ARGS)
 
@@ -98,3 +102,12 @@ $(DEVELOPING): pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[dev]'
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps torchattacks pyautoattack
 	@touch $(INSTALLED) $@
+
+# It sees the main environment's packages too, so torch is not installed twice.
+SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
+$(LOWEST)/.installed: $(DEVELOPING)
+	$(BIN)/python -m venv --clear $(LOWEST)
+	$(BIN)/python $(SITE_PACKAGES) > "$$($(LOWEST)/bin/python $(SITE_PACKAGES))/main.pth"
+	$(LOWEST)/bin/python -m pip install --quiet --disable-pip-version-check --no-warn-conflicts \
+		--editable . hydra-core $$($(BIN)/python .ci/lowest.py)
+	@touch $@
