@@ -66,10 +66,10 @@ lint: $(DEVELOPING) ## Run ruff, mypy and the import rules
 	$(BIN)/lint-imports
 
 test: $(DEVELOPING) ## Run the tests
-	$(PYTEST) -n 2 $(value ARGS)
+	$(PYTEST) -n 2 --dist worksteal $(value ARGS)
 
 test-slow: $(DEVELOPING) ## Run the slow tests: the demo, real images, two nodes, the wheel
-	$(PYTEST) -n 2 -m slow $(value ARGS)
+	$(PYTEST) -n 2 --dist worksteal -m slow $(value ARGS)
 
 test-studies: $(DEVELOPING) ## Run each study on the demo
 	$(PYTEST) -n 2 -m studies $(value ARGS)

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
         ThoroughAttack,
     )
     from lightning_freq.commands.analyze import analyze
+    from lightning_freq.commands.compare import compare
     from lightning_freq.commands.evaluate import evaluate
     from lightning_freq.commands.explain import explain
     from lightning_freq.commands.train import train
@@ -49,6 +50,7 @@ _MODULES = {
     "Result": "report.result",
     "ResultWarning": "errors",
     "analyze": "commands.analyze",
+    "compare": "commands.compare",
     "evaluate": "commands.evaluate",
     "explain": "commands.explain",
     "load_classifier": "models.load",
@@ -75,6 +77,7 @@ __all__ = [
     "StrictPGD",
     "ThoroughAttack",
     "analyze",
+    "compare",
     "evaluate",
     "explain",
     "load_classifier",

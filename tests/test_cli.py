@@ -34,6 +34,7 @@ def test_bad_input_gives_one_line_and_no_folder():
     assert not Path("runs").exists()
 
 
+@pytest.mark.slow
 def test_make_passes_awkward_paths_as_typed_and_the_log_is_plain(stripes, tmp_path):
     data = tmp_path / "my données $HOME $(x) 'q'"
     data.symlink_to(stripes)

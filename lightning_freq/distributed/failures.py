@@ -61,6 +61,11 @@ def _explanation(error: Exception) -> Exception | None:
         )
     if _is_out_of_memory(error):
         return RunError(_LESS_MEMORY)
+    if text == "can't start new thread":
+        return RunError(
+            "the system refused a new thread. Raise the job's limit on memory (`ulimit -v`) or on "
+            "processes (`ulimit -u`), or lower data.size and data.workers."
+        )
     kernel, found_kernel, _ = text.partition(" does not have a deterministic implementation")
     if found_kernel:
         return InputError(

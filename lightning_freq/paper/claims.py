@@ -15,7 +15,7 @@ from lightning_freq.results.statistics import Estimate, median, paired, proporti
 
 PAPERS, CONTROLLED, UNCONTROLLED, PLACEBO = "paper's", "controlled", "uncontrolled", "placebo"
 _KINDS = [PAPERS, CONTROLLED, UNCONTROLLED, PLACEBO]
-_IN_FINDINGS = {PAPERS: "The paper's statistic", CONTROLLED: "Controlled"}
+_IN_FINDINGS = {PAPERS: "the paper's statistic", CONTROLLED: "controlled"}
 # For each unit, the factor and the format that a number is shown with.
 _UNITS = {
     "points": (100, "+.1f"),
@@ -159,11 +159,13 @@ def _finding(statement: str, rows: Sequence[Row]) -> str:
             alike[row.kind, row.statistic].append(row)
     if not alike:
         return ""
-    sentences = [f"{statement}."]
+    parts = []
     for (kind, statistic), own in alike.items():
         own.sort(key=lambda row: row.estimate.value)
         span = _cited(own[0]) if len(own) == 1 else f"from {_cited(own[0])} to {_cited(own[-1])}"
-        sentences.append(f"{_IN_FINDINGS[kind]}, {statistic}: {span}.")
+        parts.append(f"{_IN_FINDINGS[kind]}, {statistic}: {span}.")
+    # Quoted, and with an estimate in its sentence, so that nobody takes the claim for a finding.
+    sentences = [f"For “{statement}”, {parts[0]}", *(one[0].upper() + one[1:] for one in parts[1:])]
     if not any(kind == CONTROLLED for kind, _ in alike):
         sentences.append("There is no controlled estimate, and the table says why.")
     return " ".join(sentences)

@@ -9,22 +9,22 @@ from lightning_freq.errors import quoted
 from lightning_freq.report import charts
 from lightning_freq.report.page import Figure, Finding
 from lightning_freq.report.sections import listed_families
+from lightning_freq.report.shifts import SHARE_OF_ALPHA
 from lightning_freq.report.tables import condition_columns, paired_cells, without_empty_columns
 from lightning_freq.results.aggregate import TOP1, clean_key
 from lightning_freq.results.classes import class_names
 from lightning_freq.results.keys import ATTACK, THREAT, WORST_CASE, Key, describe, keys_of
-from lightning_freq.results.run import Pair, Run, paired_table, stacked
-from lightning_freq.results.statistics import ALPHA
+from lightning_freq.results.run import AnyRun, Pair, Run, paired_table, stacked
 from lightning_freq.store.identity import TRAINED_ON, read_images
 
 
-def standard_first(runs: Sequence[Run]) -> list[Run]:
+def standard_first(runs: Sequence[AnyRun]) -> list[AnyRun]:
     """With the first run that was trained on all frequencies in front, as the reference."""
     standard = next((run for run in runs if run.info.band == "full"), runs[0])
     return [standard, *(run for run in runs if run is not standard)]
 
 
-def on_the_same_data(runs: Sequence[Run]) -> tuple[list[Run], list[str]]:
+def on_the_same_data(runs: Sequence[AnyRun]) -> tuple[list[AnyRun], list[str]]:
     """The runs that can be paired with the first, and for each of the others why it cannot."""
     first, kept, reasons = runs[0], [runs[0]], []
     for run in runs[1:]:
@@ -85,7 +85,7 @@ def _joined_by(key: Key, run: Run) -> set[Key]:
     return set(keys_of(rows[is_alike & rows["attack"].isin(run.info.bounded)]))
 
 
-def compare(runs: Sequence[Run]) -> pd.DataFrame:
+def paired_conditions(runs: Sequence[Run]) -> pd.DataFrame:
     """A row for each later run on its own band, and under each condition that the first shares.
 
     Runs are paired by image, so each model is judged together with its own preprocessing.
@@ -166,14 +166,14 @@ def comparison_figures(runs: Sequence[Run], table: pd.DataFrame) -> Iterator[Fig
 
 
 def comparison_findings(table: pd.DataFrame, *, one_seed: bool) -> Iterator[Finding]:
-    """The largest differences in a table of `compare`, on clean images and under attack."""
+    """The largest differences among `paired_conditions`, on clean images and under attack."""
     if not len(table):
         return
     luck = " With one seed, a gap may be the luck of one training." if one_seed else ""
     attacked = table[(table["family"] == ATTACK) & (table["note"] == "")]
     topics = {"On clean images": table[table["on_own_bands"]], "Under attack": attacked}
     for topic, rows in topics.items():
-        differ = rows[rows["p_holm"] < ALPHA]
+        differ = rows[rows["p_holm"] < SHARE_OF_ALPHA]
         if len(differ):
             sides = {"above": differ[differ["change"] > 0], "below": differ[differ["change"] < 0]}
             gaps = [_largest_gap(side, word) for word, side in sides.items() if len(side)]

@@ -3,6 +3,7 @@
 import base64
 import io
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
@@ -22,7 +23,8 @@ from lightning_freq.store.files import replacing, write_text
 from lightning_freq.store.tables import write_csv
 
 _VEGA_LITE = ".".join(alt.VEGALITE_VERSION.split(".")[:2])
-_PRINT_DPI = 300
+_PRINT_DPI, _HEADLINES = 300, 3
+_END_OF_A_SENTENCE = re.compile(r'(?<=[^\s.]\.) (?=[A-Z"])')
 _TEMPLATES = jinja2.Environment(loader=jinja2.PackageLoader(__package__), autoescape=True)
 
 
@@ -35,6 +37,11 @@ class Finding:
 
     def __str__(self) -> str:
         return self.text
+
+    @property
+    def headline(self) -> str:
+        """Its first sentence."""
+        return _END_OF_A_SENTENCE.split(self.text)[0]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -51,6 +58,9 @@ class Figure:
     """What CSV files hold, where `table` is formatted for reading."""
     finding: str = ""
     """A sentence with which a study's report leads the reader to this figure."""
+    is_aside: bool = False
+    """Whether it is drawn for every run, asked for or not. Such a chart opens a page only if there
+    is no other."""
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write a chart as .pdf, .svg or .png, a table as .tex, or their numbers as .csv."""
@@ -87,15 +97,32 @@ class Page:
     figures: Sequence[Figure]
     findings: Sequence[Finding] = ()
 
+    @property
+    def headlines(self) -> list[str]:
+        """The sentences of the first screen."""
+        return [finding.headline for finding in self.findings[:_HEADLINES]]
+
+    @property
+    def main(self) -> Figure | None:
+        """The chart of the first screen."""
+        drawn = [figure for figure in self.figures if figure.chart is not None]
+        return min(drawn, key=lambda figure: figure.is_aside, default=None)
+
     def write(self, path: Path) -> None:
-        views = [_view(figure, still=False) for figure in self.figures]
-        template = _TEMPLATES.get_template("page.html")
-        write_text(path, template.render(page=self, figures=views, vega=_vega_script()))
+        write_text(path, self._html("page.html", still=False, vega=_vega_script()))
 
     def for_notebook(self) -> str:
         """HTML without scripts, which shows offline and in a notebook that is not trusted."""
-        views = [_view(figure, still=True) for figure in self.figures]
-        return _TEMPLATES.get_template("notebook.html").render(page=self, figures=views)
+        return self._html("notebook.html", still=True)
+
+    def _html(self, template: str, *, still: bool, **more: str) -> str:
+        main = self.main
+        return _TEMPLATES.get_template(template).render(
+            page=self,
+            main=main and _view(main, still=still),
+            figures=[_view(figure, still=still) for figure in self.figures if figure is not main],
+            **more,
+        )
 
     def export(self, folder: Path) -> None:
         """Each chart as PDF, SVG and PNG, each table as LaTeX, and the numbers of both as CSV."""

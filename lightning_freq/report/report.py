@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from lightning_freq.report import one_run
+from lightning_freq.report import one_run, shifts
 from lightning_freq.report.comparison import (
-    compare,
     comparison_figures,
     comparison_findings,
     on_the_same_data,
+    paired_conditions,
     pixel_findings,
     standard_first,
 )
@@ -75,7 +75,7 @@ def _findings(run: Run) -> Iterator[Finding]:
 
 def folder_page(path: Path) -> Page:
     """The runs in a folder and in the folders below it, side by side."""
-    runs = standard_first(with_seeds_pooled(runs_below(path)))
+    runs = standard_first(with_seeds_pooled(runs_below(path, Run)))
     # A folder may hold runs on other data, whose images only happen to have the same ids.
     alike, reasons = on_the_same_data(runs)
     compared, found = side_by_side(alike) if len(alike) > 1 or not reasons else ([], [])
@@ -112,10 +112,16 @@ def side_by_side(runs: Sequence[Run]) -> tuple[list[Figure], list[Finding]]:
     """Each run against the first, and then what a few standard models show on their own."""
     if len(runs) == 1:
         return [], list(_findings(runs[0]))
-    table = compare(runs)
-    figures = list(comparison_figures(runs, table))
-    one_seed = any(len(run.seeds) == 1 for run in runs)
-    found = [*comparison_findings(table, one_seed=one_seed), *pixel_findings(runs)]
+    table = paired_conditions(runs)
+    figures, found = list(comparison_figures(runs, table)), []
+    if len(table):
+        one_seed = any(len(run.seeds) == 1 for run in runs)
+        overall = list(comparison_findings(table, one_seed=one_seed))
+        class_figures, of_classes = shifts.class_shift(runs)
+        figures = [*shifts.band_differences(runs, table), *figures, *class_figures]
+        found = [*overall[:1], *shifts.band_shift(runs, table), *shifts.corruption_shift(runs)]
+        found += [*of_classes, *overall[1:]]
+    found += pixel_findings(runs)
     for section in sections_for(runs):
         figures += section.comparison_figures(runs)
         found += section.comparison_findings(runs)

@@ -10,7 +10,7 @@ import pandas as pd
 from lightning_freq.errors import InputError
 from lightning_freq.report import pictures
 from lightning_freq.report.findings import UNFINISHED, image_notes, is_unfinished
-from lightning_freq.report.page import Figure
+from lightning_freq.report.page import Figure, Page
 from lightning_freq.report.report import result_page, run_findings, run_page
 from lightning_freq.report.sections import listed_families, sections_for
 from lightning_freq.report.sections.layers import layer_changes
@@ -96,8 +96,12 @@ class Result(Run):
     @property
     def charts(self) -> dict[str, Figure]:
         """The report's charts by name. Each shows itself in a notebook, and has `save`."""
-        figures = result_page(self).figures
+        figures = self.page().figures
         return {figure.name: figure for figure in figures if figure.chart is not None}
+
+    def page(self) -> Page:
+        """The report: its findings, warnings and figures."""
+        return result_page(self)
 
     def findings(self) -> list[str]:
         """What the numbers show, in the plain sentences with which the report opens."""
@@ -156,7 +160,7 @@ class Result(Run):
         return "\n\n".join([f"Result of {self.name}", *tables, *image_notes(self.info)])
 
     def _repr_html_(self) -> str:
-        return result_page(self).for_notebook()
+        return self.page().for_notebook()
 
     def _terminal_tables(self) -> list[pd.DataFrame]:
         tables = [table for section in sections_for([self]) for table in section.terminal(self)]

@@ -43,10 +43,10 @@ def draw(groups: Mapping[str, Sequence[Run]]) -> Iterator[Figure]:
 
     table = paired_table(ideas, pairs, pool_seeds=True)
     table["effect"] = _effects(table)
-    yield _chart(table)
     measures = list(dict.fromkeys(measure for own in outcomes.values() for measure in own))
     for place, idea in enumerate(ideas, 1):
         yield _summary(place, idea.name, table[table["run"] == idea.name], measures)
+    yield _chart(table)
     if not corrupted:
         yield Figure("corruptions", "Corruptions", _NO_CORRUPTIONS, finding=_NO_CORRUPTIONS)
     elif _BASELINE in corrupted:

@@ -35,6 +35,7 @@ def build_workspace(entity: str, project: str) -> Any:
     attacks = ("val/attack_in", "val/attack_out")
     sections = {
         "Bands": [
+            by_epoch("Top-1 through each band", prefix="band/"),
             by_epoch("Top-1 on the training band", "val/top1"),
             by_epoch("Top-1 through low-pass bands", prefix="band/lp"),
             by_epoch("Top-1 through high-pass bands", prefix="band/hp"),

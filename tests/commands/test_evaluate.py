@@ -100,9 +100,8 @@ def test_other_pixels_or_another_module_never_get_an_earlier_runs_results(stripe
     assert wide["top1"].item() > narrow["top1"].item()
 
 
-@pytest.mark.parametrize(
-    ("images", "processes"), [(7, 2), (1, 2), pytest.param(7, 3, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("images", "processes"), [(7, 2), (1, 2), (7, 3)])
 def test_processes_share_the_images_and_count_each_once(trained, images, processes):
     settings = (f"model.checkpoint={trained}", *ATTACKED, f"eval.limit={images}")
     evaluate(load_config(*settings, "out=one"))

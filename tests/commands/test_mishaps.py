@@ -25,8 +25,9 @@ def limited(limit, *words):
     return status, text
 
 
+@pytest.mark.slow
 def test_a_batch_that_does_not_fit_in_memory_names_a_setting(stripes):
-    large = "data.size=1536", "data.batch_size=48"
+    large = "data.size=768", "data.batch_size=48"
     status, text = limited("memory", "train", *tiny.settings(stripes, "run"), *CHEAP, *large)
     assert status == 1
     assert "ran out of memory" in text

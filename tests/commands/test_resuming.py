@@ -67,6 +67,7 @@ def test_a_run_killed_in_a_step_a_save_and_an_attack_ends_bit_identical(stripes,
     assert not list(Path("run").rglob("*.partial"))
 
 
+@pytest.mark.slow
 def test_signals_save_at_the_next_step_and_a_moved_run_stays_one_wandb_run(stripes):
     muon = "train.optimizer=muon"
     launch(stripes, "unbroken", muon)
@@ -84,6 +85,7 @@ def test_signals_save_at_the_next_step_and_a_moved_run_stays_one_wandb_run(strip
     assert losses == [4, 6, 8, 12]
 
 
+@pytest.mark.slow
 def test_a_run_signalled_on_one_rank_resumes_on_another_number_of_processes(stripes):
     # Without BatchNorm or a random start, only the order of sums depends on the processes.
     plain = (

@@ -44,6 +44,7 @@ def test_it_tells_finished_stopped_and_failed_runs_apart_and_changes_nothing(str
     assert stamps("runs") == before
 
 
+@pytest.mark.slow
 def test_a_live_run_is_running_and_a_killed_one_is_not(stripes, capsys):
     words = ["train", *tiny.settings(stripes, "run"), *CHEAP, "train.epochs=10000"]
     process = forked.start("lightning_freq.cli", words, Path("log"))

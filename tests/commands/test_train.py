@@ -42,6 +42,7 @@ def test_eval_of_a_run_repeats_its_last_epoch(trained):
     assert results["correct"].tolist() == stored.loc[stored["band"] == "lp10", "correct"].tolist()
 
 
+@pytest.mark.slow
 def test_evaluation_settings_do_not_change_the_weights_and_training_settings_do(stripes):
     run(stripes, out="plain")
     run(stripes, "attack.method=strict,apgd", "eval.bands=hp3", "data.workers=2", out="watched")

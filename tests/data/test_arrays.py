@@ -146,14 +146,24 @@ def test_grey_arrays_become_rgb(grey):
     assert_holds("data.npz", IMAGES[10:, ..., [0, 0, 0]])
 
 
+@pytest.mark.parametrize("settings", [{}, {"padding": "black", "flip": False}])
 @pytest.mark.parametrize("images", [IMAGES, IMAGES[..., 0]])
-def test_a_batch_from_an_array_is_what_its_images_are_one_by_one(images):
+def test_a_batch_from_an_array_is_what_its_images_are_one_by_one(images, settings):
     np.savez("data.npz", **keras(images))
-    dataset = BandDataModule("data.npz", batch_size=4).train_dataloader().dataset
-    keys = [(epoch, index) for epoch in range(2) for index in (7, 0, 3)]
-    for together, key in zip(dataset.__getitems__(keys), keys, strict=True):
-        np.testing.assert_array_equal(together.pixels, dataset[key].pixels)
-        assert together[1:] == dataset[key][1:]
+    on_device, in_workers = (
+        BandDataModule("data.npz", batch_size=4, workers=workers, **settings)
+        .train_dataloader()
+        .dataset
+        for workers in (0, 1)
+    )
+    for epoch in (0, 1, 0):
+        keys = [(epoch, index) for index in (7, 0, 3, 9, 1)]
+        batch = on_device.__getitems__(keys)
+        for row, together in enumerate(in_workers.__getitems__(keys)):
+            alone = in_workers[keys[row]]
+            np.testing.assert_array_equal(together.pixels, alone.pixels)
+            np.testing.assert_array_equal(batch.pixels[row], alone.pixels)
+            assert together[1:] == alone[1:] == tuple(part[row] for part in batch[1:])
 
 
 def test_one_npy_file_takes_the_labels_beside_it_or_those_named(command):

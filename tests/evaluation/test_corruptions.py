@@ -278,7 +278,7 @@ def test_computing_is_refused_for_tiny_images_and_without_the_extra(clean, monke
     with pytest.raises(InputError, match="at least 32 pixels"):
         analyze(network(), clean, "full", corruptions="fog", **QUICK)
     monkeypatch.setitem(sys.modules, "imagecorruptions", None)
-    with pytest.raises(InputError, match=r"lightning_freq\[corruptions\]"):
+    with pytest.raises(InputError, match=r"pip install .\.\[corruptions\]"):
         shown("fog", photos(2))
 
 

@@ -110,7 +110,8 @@ def test_runs_on_other_pixels_are_paired_by_image_where_a_condition_means_the_sa
     info, conditions, said
 ):
     ours = model("a", 150, pixels={"resizing": "bilinear, crop 0.875"})
-    (_, figure), findings = side_by_side([ours, model("b", 180, **info)])
+    figures, findings = side_by_side([ours, model("b", 180, **info)])
+    figure = next(figure for figure in figures if figure.name == "comparison")
     assert len(figure.numbers) == conditions
     assert figure.numbers.loc[0, ["band", "change"]].tolist() == ["full", 0.15]
     assert set(figure.numbers["same_pixels"]) == {not said}

@@ -56,7 +56,7 @@ def test_the_gain_is_paired_and_only_on_the_same_corrupted_images(runs):
         table.set_index("corruption")["change"][gains.index], gains, atol=1e-9
     )
     (finding,) = Corruptions().comparison_findings(list(runs.values()))
-    assert f"by {100 * gains.mean():+.1f} points" in finding.text
+    assert f"is {100 * gains.mean():+.1f} points" in finding.text
 
 
 def test_the_sensitivity_stands_beside_each_spectrum(runs):

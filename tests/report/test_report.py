@@ -43,6 +43,7 @@ def test_the_budget_curve_does_not_fall_between_measured_budgets():
     assert {mark["interpolate"] for mark in marks if mark["type"] != "point"} == {"step-after"}
 
 
+@pytest.mark.slow
 def test_a_folder_of_runs_is_drawn_and_exported_without_a_model(trained):
     shutil.copytree(trained, "runs/first", ignore=shutil.ignore_patterns("checkpoints", "wandb"))
     attacks = ("attack.method=fpgd,strict", "attack.steps=2", "attack.placement=filter_last")

@@ -96,6 +96,7 @@ def test_a_setting_that_would_not_mean_what_it_says_is_refused(name, setting, me
         study(name, "data.path=x", setting)
 
 
+@pytest.mark.slow
 def test_a_users_study_survives_a_bad_model_and_skips_what_is_finished(stripes, capfd):
     Path("own.yaml").write_text(OWN)
     settings = [s for s in tiny.settings(stripes / "train", "out") if "model.name" not in s]

@@ -34,6 +34,8 @@ def test_each_dashboard_panel_names_keys_that_a_run_logs(stripes, tmp_path):
             *tiny.settings(stripes, "run"),
             "train.epochs=1",
             "eval.bands=null",
+            "attack.method=fpgd,min_norm",
+            "attack.limit=2",
             "wandb.mode=offline",
         )
     )

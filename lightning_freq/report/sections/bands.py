@@ -144,6 +144,7 @@ def gradient_curves(runs: Sequence[Run]) -> Iterator[Figure]:
         charts.lines(table, "radius", "share", colour=colour, points=False)
         if len(runs) <= charts.MAX_COLOURS
         else charts.lines(table, "radius", "share", facet="run", points=False),
+        is_aside=True,
     )
 
 

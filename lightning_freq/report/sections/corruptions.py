@@ -69,8 +69,8 @@ class Corruptions(Section):
             if pair := paired(image_accuracy(runs[0], *names), image_accuracy(run, *names)):
                 value, low, high = (100 * end for end in pair.change)
                 yield Finding(
-                    f"Under {_count(names)}, the accuracy of {run.name} differs from that of "
-                    f"{runs[0].name} by {value:+.1f} points [{low:+.1f}, {high:+.1f}].",
+                    f"Under {_count(names)}, the accuracy of {run.name} minus that of "
+                    f"{runs[0].name} is {value:+.1f} points [{low:+.1f}, {high:+.1f}].",
                     "corruptions-gain",
                     CORRUPTION,
                 )
@@ -94,15 +94,20 @@ def shared_corruptions(first: Run, second: Run) -> list[str]:
     return [name for name in corruptions_of(first) if ours[name] == theirs.get(name)]
 
 
-def gain_figure(runs: Sequence[Run]) -> Figure | None:
-    """Each run's gain over the first against each corruption's mean frequency, if any is shared."""
+def corruption_gains(runs: Sequence[Run]) -> pd.DataFrame:
+    """Each later run against the first, under each corruption that the two share."""
     baseline = runs[0]
 
     def pairs(run: Run) -> Iterator[Pair]:
         for name in shared_corruptions(baseline, run):
             yield {CORRUPTION: name}, image_accuracy(baseline, name), image_accuracy(run, name)
 
-    table = paired_table(runs[1:], pairs)
+    return paired_table(runs[1:], pairs)
+
+
+def gain_figure(runs: Sequence[Run]) -> Figure | None:
+    """Each run's gain over the first against each corruption's mean frequency, if any is shared."""
+    baseline, table = runs[0], corruption_gains(runs)
     if table.empty:
         return None
     table.insert(2, "mean_frequency", table[CORRUPTION].map(mean_frequencies(baseline)))
