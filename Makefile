@@ -3,7 +3,7 @@
 
 .DEFAULT_GOAL := help
 .PHONY: help install train eval study report bench bench-scale lint test test-slow test-studies \
-	test-lowest test-slurm test-gpu soak docs
+	test-cluster test-lowest test-slurm test-gpu soak docs
 
 PYTHON ?= python3
 VENV := $(or $(and $(wildcard $(CONDA_PREFIX)/bin/lightning-freq),$(CONDA_PREFIX)),.venv)
@@ -68,14 +68,17 @@ lint: $(DEVELOPING) ## Run ruff, mypy and the import rules
 test: $(DEVELOPING) ## Run the tests
 	$(PYTEST) -n 2 --dist worksteal $(value ARGS)
 
-test-slow: $(DEVELOPING) ## Run the slow tests: the demo, real images, two nodes, the wheel
+test-slow: $(DEVELOPING) ## Run the slow tests: the demo, real images, two processes, the wheel
 	$(PYTEST) -n 2 --dist worksteal -m slow $(value ARGS)
+
+test-cluster: $(DEVELOPING) ## Run the tests of two nodes, dying peers, parallel studies and sweeps
+	$(PYTEST) -n 2 --dist worksteal -m cluster $(value ARGS)
 
 test-studies: $(DEVELOPING) ## Run each study on the demo
 	$(PYTEST) -n 2 -m studies $(value ARGS)
 
 test-lowest: $(LOWEST)/.installed ## Train and measure on the lowest versions that we allow, beside Hydra
-	OMP_NUM_THREADS=1 $(LOWEST)/bin/python -m pytest -n 2 -m 'lowest' $(value ARGS)
+	OMP_NUM_THREADS=1 $(LOWEST)/bin/python -m pytest -n 2 -m lowest $(value ARGS)
 
 test-slurm: $(DEVELOPING) ## Signal and requeue a job on a private two-node SLURM (needs root)
 	$(PYTEST) -m slurm $(value ARGS)

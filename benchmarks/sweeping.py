@@ -95,6 +95,7 @@ def _one_pass(tuned: bool, chunk: int, setup: Setup) -> Sweep:
 def _ours(setup: Setup) -> Sweep:
     model, device = baselines.tuned_model(setup), torch.device(setup.device)
     images = evaluation_images(DataConfig(str(setup.data)), SIZE)
+    images = images.take(np.array(baselines.spread(_count(setup), len(images))))
     dataset = CroppedImages(images, crop_for(model.spec), SIZE)
     source = StoredImages.of(dataset, BATCH, baselines.workers(setup))
     # One for all rounds, so that its check of the model falls in the warm-up.

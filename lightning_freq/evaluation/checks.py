@@ -133,7 +133,8 @@ def with_chance_warning(records: Records, outputs: int) -> Records:
     check = "Check" if band == "full" else f"If {band} should hold the class, check"
     warning = (
         f"The model is at chance on clean images: {top1:.1%} with {outputs:,} outputs. "
-        f"{check} its weights, its normalisation, and which output each label means."
+        f"{check} its weights, its normalisation, and which output each label means "
+        "(data.first_label, data.class_map)."
     )
     return _with_warnings(records, [warning])
 

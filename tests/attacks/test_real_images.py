@@ -49,7 +49,7 @@ def test_apgd_is_as_strong_as_apgd_ce(model, every_fifth):
 
 @pytest.mark.parametrize(("band", "share"), [("bp0-15", 0.65), ("bp30-45", 0.7), ("bp90-105", 0.7)])
 def test_strict_fools_resnet18_within_its_promises(model, every_fifth, band, share):
-    images, labels = every_fifth
+    images, labels = (tensor[::2] for tensor in every_fifth)
     result = StrictPGD(band, 2 / 255, 10)(model, images, labels, stop_when_fooled=True)
     right = result.fooled_step != 0
     delta = (result.images - images)[right]

@@ -125,7 +125,7 @@ def test_a_live_run_is_locked_and_a_dead_one_is_not(stripes):
     assert train(config)["epoch"].max() == 1
 
 
-@pytest.mark.slow
+@pytest.mark.cluster
 def test_when_one_rank_dies_or_meets_a_damaged_image_the_others_end(stripes):
     assert finish(start(stripes, "run", "trainer.devices=2", fault="step 3 SIGKILL 1 alone"), 120)
     shutil.copytree(stripes, "data")
@@ -153,7 +153,7 @@ def two_nodes(data, out, fault=""):
     return [finish(node, 120) for node in nodes]
 
 
-@pytest.mark.slow
+@pytest.mark.cluster
 def test_two_nodes_end_bit_identical_when_only_the_first_has_the_folder(stripes):
     place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(tiny.free_port())}
     nodes = [

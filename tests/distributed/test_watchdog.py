@@ -31,7 +31,10 @@ def survivor(fate, accelerator):
 @pytest.mark.parametrize(
     ("fate", "accelerator"),
     [
-        *(pytest.param(f, "cpu", marks=pytest.mark.slow) for f in ("SIGKILL", "SIGSTOP", "error")),
+        *(
+            pytest.param(f, "cpu", marks=pytest.mark.cluster)
+            for f in ("SIGKILL", "SIGSTOP", "error")
+        ),
         pytest.param("SIGKILL", "cuda", marks=[pytest.mark.cuda, TWO_GPUS]),
     ],
 )
@@ -40,7 +43,7 @@ def test_a_stuck_process_ends_with_our_message_when_its_peer_is_gone(fate, accel
     assert (status, log.count(MESSAGE)) == (1, 1), log
 
 
-@pytest.mark.slow
+@pytest.mark.cluster
 def test_processes_that_are_only_busy_are_left_alone():
     status, log = survivor("none", "cpu")
     assert status == 0, log

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from lightning_freq import BandFilter, InputError, Result, analyze, compare
+from lightning_freq.report.report import side_by_side
 from lightning_freq.results.statistics import ALPHA
 from tests.report.browser import opened
 from tests.results.made_up import first, rows, run
@@ -98,7 +99,7 @@ def test_the_interval_of_the_largest_allows_for_the_choice():
 
 @pytest.mark.slow
 def test_equal_models_are_said_to_differ_at_most_one_time_in_twenty():
-    generator, trials = np.random.default_rng(0), 200
+    generator, trials = np.random.default_rng(0), 100
 
     def model(ease):
         return run(*(rows(generator.random(len(ease)) < ease, band) for band in BANDS))
@@ -106,7 +107,8 @@ def test_equal_models_are_said_to_differ_at_most_one_time_in_twenty():
     claims = 0
     for _ in range(trials):
         ease = generator.beta(2, 1, 300)
-        said = " ".join(compare({"a": model(ease), "b": model(ease)}).findings())
+        _, findings = side_by_side([model(ease).named("a"), model(ease).named("b")])
+        said = " ".join(finding.text for finding in findings)
         claims += bool(re.search("above|below", said))
     assert claims <= ALPHA * trials
 

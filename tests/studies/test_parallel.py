@@ -29,7 +29,7 @@ def start(*arguments):
     return forked.start("lightning_freq.cli", words(*arguments), Path("log"))
 
 
-@pytest.mark.slow
+@pytest.mark.cluster
 def test_one_signal_stops_all_jobs_and_they_end_as_they_would_one_by_one(stripes, capsys):
     longer = "train.epochs=8"
     assert forked.finish(start(stripes, "alone", longer)) == 0, Path("log").read_text()

@@ -47,7 +47,7 @@ def test_trials_that_differ_in_one_setting_have_their_own_folders_and_ids(stripe
         assert yaml.safe_load((folder / "config.yaml").read_text())["train"]["lr"] == rate
 
 
-@pytest.mark.slow
+@pytest.mark.cluster
 def test_the_real_agent_runs_three_trials_and_resumes_the_one_that_was_preempted(server, stripes):
     Path("my.py").write_text(PREEMPTION)
     *start, arguments = SWEEP["command"]

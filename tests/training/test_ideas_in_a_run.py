@@ -74,7 +74,7 @@ def stopped(config, **parts):
         train(config, callbacks=Crash(), **parts)
 
 
-@pytest.mark.parametrize("processes", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("processes", [1, pytest.param(2, marks=pytest.mark.cluster)])
 def test_a_killed_run_with_a_users_random_ideas_ends_bit_for_bit(stripes, processes):
     more = *QUICK, *OWN, f"trainer.devices={processes}", "train.adversarial.method=none"
     more += "train.checkpoint_steps=2", "trainer.accumulate_grad_batches=2", "train.ema_decay=0.9"

@@ -158,7 +158,7 @@ def test_an_objective_trains_the_same_when_compiled(objective, monkeypatch):
         fit(BandModule(with_batch_norm(), objective=objective, compile=compile))
         for compile in (False, True)
     )
-    assert compiled == pytest.approx(plain, rel=1e-4)
+    assert float(compiled) == pytest.approx(float(plain), rel=1e-4)
 
 
 @pytest.mark.slow
