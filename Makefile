@@ -78,7 +78,8 @@ test-studies: $(DEVELOPING) ## Run each study on the demo
 	$(PYTEST) -n 2 -m studies $(value ARGS)
 
 test-lowest: $(LOWEST)/.installed ## Train and measure on the lowest versions that we allow, beside Hydra
-	OMP_NUM_THREADS=1 $(LOWEST)/bin/python -m pytest -n 2 -m lowest $(value ARGS)
+	OMP_NUM_THREADS=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(LOWEST)/bin/python -m pytest \
+		-m lowest tests/test_lowest_versions.py $(value ARGS)
 
 test-slurm: $(DEVELOPING) ## Signal and requeue a job on a private two-node SLURM (needs root)
 	$(PYTEST) -m slurm $(value ARGS)
@@ -108,7 +109,7 @@ $(DEVELOPING): pyproject.toml | $(BIN)/python
 
 # It sees the main environment's packages too, so torch is not installed twice.
 SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
-$(LOWEST)/.installed: $(DEVELOPING)
+$(LOWEST)/.installed: $(DEVELOPING) .ci/lowest.py
 	$(BIN)/python -m venv --clear $(LOWEST)
 	$(BIN)/python $(SITE_PACKAGES) > "$$($(LOWEST)/bin/python $(SITE_PACKAGES))/main.pth"
 	$(LOWEST)/bin/python -m pip install --quiet --disable-pip-version-check --no-warn-conflicts \

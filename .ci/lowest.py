@@ -4,8 +4,9 @@ import re
 import tomllib
 from pathlib import Path
 
-# Their older builds are gigabytes, so they stay as they are installed.
-_KEPT = ("torch", "torchvision")
+# These stay as they are installed: older builds of the first two are gigabytes, and the extra
+# `transformers` needs a recent safetensors.
+_KEPT = ("torch", "torchvision", "safetensors")
 
 for requirement in tomllib.loads(Path("pyproject.toml").read_text())["project"]["dependencies"]:
     name, lowest = re.match(r"([\w-]+)>=([\d.]+)", requirement).groups()

@@ -34,6 +34,8 @@ class Finding:
     figure: str
     """The name of the figure that shows it, if any."""
     topic: str
+    is_caveat: bool = False
+    """Whether it only qualifies other findings, and so never opens a page."""
 
     def __str__(self) -> str:
         return self.text
@@ -100,7 +102,7 @@ class Page:
     @property
     def headlines(self) -> list[str]:
         """The sentences of the first screen."""
-        return [finding.headline for finding in self.findings[:_HEADLINES]]
+        return [one.headline for one in self.findings if not one.is_caveat][:_HEADLINES]
 
     @property
     def main(self) -> Figure | None:

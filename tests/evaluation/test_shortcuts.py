@@ -14,6 +14,7 @@ from lightning_freq.data.sources.demo import cue_bin
 from lightning_freq.errors import Interrupted
 from lightning_freq.evaluation.shortcuts import Level, Search, harm_of
 from lightning_freq.parsing import from_argument
+from lightning_freq.report.sections.shortcuts import Shortcuts
 from lightning_freq.studies.definition import load_study
 from tests import tiny
 
@@ -133,6 +134,10 @@ def test_a_model_that_uses_every_bin_has_no_shortcut(bias, first, data, tmp_path
     result = searched(MatchesTemplates(bias), data, tmp_path / "run")
     assert result.clean["top1"].item() == 1
     assert list(result.shortcuts["verdict"]) == [first, "none", "none", "none"]
+    count = 1 if first == "shortcut" else "none"
+    said = [finding.text for finding in Shortcuts().findings(result)]
+    assert len(said) == 1
+    assert f"{count} of the 4 classes showed a shortcut" in said[0]
 
 
 @pytest.mark.slow

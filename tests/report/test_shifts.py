@@ -33,6 +33,7 @@ def readers():
     labels, x = torch.arange(80) % 2, torch.arange(32) / 32
     waves = (torch.cos(2 * torch.pi * 6 * x) + torch.cos(2 * torch.pi * 10 * x)).expand(32, 32)
     images = 0.5 + 0.1 * torch.stack([waves, waves.T])[labels, None]
+    images += 0.01 * torch.randn(images.shape, generator=torch.Generator().manual_seed(0))
     data = images, labels
     assert Reads(6)(BandFilter("lp8")(images.expand(-1, 3, -1, -1))).argmax(1).equal(labels)
     return {

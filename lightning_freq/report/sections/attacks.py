@@ -201,7 +201,7 @@ def upper_bound(runs: Sequence[Run]) -> Iterator[Finding]:
             text += " Repeat any other row that you quote with attack.method=thorough."
     else:
         text += "evaluate again with attack.method=thorough."
-    yield Finding(text, "attacks", "upper bound")
+    yield Finding(text, "attacks", "upper bound", is_caveat=True)
 
 
 def _has_cheap_attacks(run: Run) -> bool:

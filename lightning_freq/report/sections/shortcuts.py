@@ -10,8 +10,9 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
+from lightning_freq.errors import quoted
 from lightning_freq.report import charts
-from lightning_freq.report.page import Figure
+from lightning_freq.report.page import Figure, Finding
 from lightning_freq.report.sections.base import Section, seed_by_seed
 from lightning_freq.results.classes import class_names
 from lightning_freq.results.keys import CLEAN
@@ -39,6 +40,17 @@ class Shortcuts(Section):
 
     def figures(self, runs: Sequence[Run]) -> Iterator[Figure]:
         return seed_by_seed(shortcut_figures, runs)
+
+    def findings(self, run: Run) -> Iterator[Finding]:
+        """Each seed finds maps of its own, so several seeds have no one sentence."""
+        if len(run.seeds) > 1 or not len(rates := shortcut_rates(run)):
+            return
+        for percent, table in rates[rates["band"] == run.info.band].groupby("percent"):
+            found = table.loc[table["verdict"] == SHORTCUT, "class"].tolist()
+            text = f"In maps of {percent:g}% of the bins, {len(found) or 'none'} of the "
+            text += f"{len(table)} classes showed a shortcut"
+            text += f": {quoted(found, 3)}." if found else "."
+            yield Finding(text, "", f"{_FAMILY} {percent}")
 
     def terminal(self, run: Run) -> list[pd.DataFrame]:
         found = (shortcut_rates(one) for one in run.seeds.values())
