@@ -10,6 +10,7 @@ from lightning_freq import InputError, load_config, train
 from lightning_freq.commands.identity import fixed_settings
 from lightning_freq.config import Config
 from lightning_freq.results.folders import runs_below, with_seeds_pooled
+from lightning_freq.results.run import Run
 from tests import tiny
 from tests.commands.launching import CHEAP, evaluation
 
@@ -23,7 +24,7 @@ class Shrink(Callback):
 
 
 def pools(folder):
-    return sorted(list(run.seeds) for run in with_seeds_pooled(runs_below(Path(folder))))
+    return sorted(list(run.seeds) for run in with_seeds_pooled(runs_below(Path(folder), Run)))
 
 
 def test_a_new_setting_counts_unless_it_says_otherwise():
