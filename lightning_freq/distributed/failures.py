@@ -27,9 +27,10 @@ def explained() -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        # A sound model or file fails its check too, if there is no memory for it.
-        if _is_out_of_memory(error.__cause__):
-            raise RunError(_LESS_MEMORY) from error
+        # A sound model or file fails its check too, if there is no memory for it. And torch
+        # raises a worker's death from a signal handler, in whatever code is then running.
+        if isinstance(error.__cause__, Exception) and (plain := _explanation(error.__cause__)):
+            raise plain from error
         raise
     except RunError:
         raise

@@ -132,6 +132,15 @@ def test_a_killed_worker_ends_the_command_with_its_cause_and_the_same_command_fi
     assert pd.read_csv("run/results.csv")[["images", "top1"]].to_numpy().tolist() == [[12, 1]] * 2
 
 
+def test_a_worker_that_dies_while_the_model_is_checked_is_not_blamed_on_the_model(stripes, capsys):
+    words = evaluation(stripes)
+    # As torch's handler of SIGCHLD raises it, in the code that happens to be running.
+    death = "raise RuntimeError('DataLoader worker (pid 7) is killed by signal: Killed.')"
+    Path("net.py").write_text(NETWORK.replace("spectrum = ", f"{death}; spectrum = "))
+    assert cli.main(words) == 1
+    assert "a loader worker has ended" in capsys.readouterr().err
+
+
 def test_a_worker_that_cannot_write_its_batch_ends_the_command_with_a_remedy(stripes):
     words = evaluation(stripes, "data.workers=1", "data.size=128")
     # A batch is a file in shared memory, so a limit on files stands for a full /dev/shm.
