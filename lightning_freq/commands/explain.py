@@ -1,6 +1,5 @@
 """`explain(model, images)`: which frequencies made each prediction."""
 
-import io
 from collections.abc import Sequence
 from dataclasses import dataclass
 from os import PathLike
@@ -32,6 +31,8 @@ from lightning_freq.models.classifier import Classifier, device_of, fit_to, with
 from lightning_freq.models.config import ModelConfig
 from lightning_freq.models.normalisation import per_channel
 from lightning_freq.report import pictures
+from lightning_freq.report.attributions import attribution_page
+from lightning_freq.report.page import Page
 from lightning_freq.spectral import Band, BandFilter, Fill
 
 _MOST_DRAWN = 16
@@ -47,7 +48,7 @@ _COLUMNS = (
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
-    """What `explain` returns. In a notebook it shows its picture."""
+    """What `explain` returns. In a notebook it shows its page."""
 
     pixels: Tensor
     """N×C×H×W: the images as the model saw them."""
@@ -113,16 +114,25 @@ class Explanation:
             )
         return rows
 
+    def page(self) -> Page:
+        """The findings, the chart of the rings, the picture and the control."""
+        return attribution_page(self.table, self.rings, self.picture)
+
     def save(self, path: str | PathLike[str]) -> None:
-        """Write the picture as a PNG file."""
-        pictures.save(self.picture, Path(path).expanduser())
+        """Write the picture as .png, or the whole page as .html."""
+        file = Path(path).expanduser()
+        if file.suffix.lower() == ".html":
+            self.page().write(file)
+        elif file.suffix.lower() == ".png":
+            pictures.save(self.picture, file)
+        else:
+            raise InputError(f'"{file}": expected a name that ends in .png or .html.')
 
     def __repr__(self) -> str:
         return self.table.to_string()
 
-    def _repr_png_(self) -> bytes:
-        self.picture.save(file := io.BytesIO(), "PNG")
-        return file.getvalue()
+    def _repr_html_(self) -> str:
+        return self.page().for_notebook()
 
 
 def explain(

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 import timm
@@ -41,6 +43,16 @@ def test_it_finds_the_wave_that_gives_the_class_and_the_control_agrees(trained, 
     assert (table["output_without_top"] < table["output_without_random"]).all()
     found.save("why.png")
     assert Image.open("why.png").size == found.picture.size
+    found.save("why.html")
+    for page in (Path("why.html").read_text(), found._repr_html_()):
+        assert "adds most to the logit lies at radius 5." in page
+        assert "In 3 of 3 images" in page
+    curves = found.page().main.table
+    assert curves.groupby("image")["attribution"].sum().tolist() == pytest.approx(
+        table["sum"].tolist(), rel=1e-4
+    )
+    with pytest.raises(InputError, match=r"\.png or \.html"):
+        found.save("why.pdf")
 
 
 def test_gradients_that_do_not_add_up_are_refused():
