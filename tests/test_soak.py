@@ -89,7 +89,10 @@ def disturb(start, words, generator, longest):
     status = forked.finish(process, 600 if way == WORKER else _SECONDS_TO_STOP)
     log = Path("log").read_text()
     assert status in (0, STATUS.get(way, 1)), (way, log)
-    assert "Traceback" not in log or way == signal.SIGKILL, (way, log)
+    # torch raises a worker's death in any code. In a hook of `fork`, Python prints and drops it.
+    dropped = log.count("Exception ignored in") if way == WORKER else 0
+    assert log.count("Traceback") <= dropped or way == signal.SIGKILL, (way, log)
+    assert status != 1 or "a loader worker has ended" in log, log
     return None if status == 0 else getattr(way, "name", way)
 
 
