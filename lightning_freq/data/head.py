@@ -201,6 +201,8 @@ class Matching:
         if self.are_numbers and not self.config.first_label and "0" not in self.classes:
             options["data.class_order=numeric data.first_label=1"] = ("numeric", True)
         choices = {}
+        if self.naming.in_folders and len(self.classes) == 1:
+            choices["data.labels=FILE"] = "the folder is not a class, and this file has the labels"
         for typed, (order, counts_from_1) in options.items():
             first_label = 1 if counts_from_1 else self.config.first_label
             config = replace(self.config, class_order=order, first_label=first_label)

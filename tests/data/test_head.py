@@ -199,3 +199,12 @@ def test_a_loaders_labels_stand_unless_names_or_settings_say_otherwise(
 def test_a_loader_whose_labels_may_mean_other_outputs_is_asked_about(classes, head):
     with pytest.raises(InputError, match="class_order=numeric"):
         of_loader(classes, [0, 1], head)
+
+
+def test_a_lone_folder_of_images_is_offered_a_label_file():
+    with pytest.raises(InputError, match=r"one of these:\n  data\.labels=FILE"):
+        outputs_of(["images"], IMAGENET)
+    Path("labels.csv").write_text("file,label\n0.png,n03888257\n1.png,n01440764\n")
+    config = load_config("data.path=data", "data.labels=labels.csv").data
+    images = label_with_outputs(evaluation_images(config, 8), IMAGENET, 1000, config)
+    assert images.labels.tolist() == [701, 0]
