@@ -49,11 +49,11 @@ def attribution_page(table: pd.DataFrame, rings: Tensor, picture: Image.Image) -
             numbers=table,
         ),
     ]
-    return Page("Which frequencies made each prediction", {}, [], figures, _findings(table, rings))
+    return Page("Which frequencies made each prediction", {}, [], figures, _findings(table))
 
 
-def _findings(table: pd.DataFrame, rings: Tensor) -> list[Finding]:
-    radii = rings.argmax(1).tolist()
+def _findings(table: pd.DataFrame) -> list[Finding]:
+    radii = table["top_radius"].tolist()
     if min(radii) == max(radii):
         where = f"lies at radius {radii[0]}"
     else:
