@@ -30,7 +30,7 @@ class DataConfig(Section):
     batch_size: TrainingOnly[int | None] = None
     """Images in a batch, over all processes. By default 512 in `train`; 64 a process in `eval`."""
     workers: NoEffect[int | None] = None
-    """Loader workers for each process. By default up to 8, as the cores allow."""
+    """Loader workers for each process. By default, as many as its cores allow."""
     min_crop_area: TrainingOnly[float | None] = None
     """The smallest share of an image that a resized training crop covers. By default 0.08."""
     val_fraction: TrainingOnly[float] = 0.1

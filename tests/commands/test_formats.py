@@ -6,6 +6,9 @@ finished run of one epoch with seed=3, on a folder without a validation split.
 
 format-2-study has trained and evaluated seed 0 of two. format-2-eval is a stopped evaluation of
 that training. Their release went on to format-2-study-seed1.pt and format-2-eval-finished.csv.
+
+format-3 is stopped as format-2 is, and has augmentations and an objective. format-3-study has
+trained seed 0 of two, and measured its distances, layers and one corruption.
 """
 
 import shutil
@@ -110,3 +113,34 @@ def test_a_study_redraws_and_trains_its_other_seed_as_its_own_release_would(
     expected = torch.load(HERE / "format-2-study-seed1.pt")
     assert (flat(tiny.weights("study/train-seed1")) - expected).norm() < 0.02 * expected.norm()
     assert RunFolder("study/train-seed1").settings()["eval.training_images"] == "by_split"
+
+
+def test_a_run_of_format_3_resumes_with_its_augmentations_and_objective(stripes):
+    copy_of(stripes, "stripes")
+    shutil.copytree(HERE / "format-3", "run")
+    before, stopped = pd.read_parquet("run/records.parquet"), flat(tiny.weights("run"))
+    assert cli.main(["resume", "run"]) == 0
+    after = pd.read_parquet("run/records.parquet")
+    pd.testing.assert_frame_equal(after[: len(before)][before.columns], before)
+    expected = torch.load(HERE / "format-3-finished.pt")
+    assert (flat(tiny.weights("run")) - expected).norm() < 0.02 * (stopped - expected).norm()
+
+
+def test_a_study_of_format_3_trains_its_other_seed(stripes, monkeypatch):
+    pytest.importorskip("imagecorruptions")
+    copy_of(stripes, "stripes")
+    shutil.copytree(HERE / "format-3-study", "study")
+    started = in_this_process(monkeypatch)
+    assert cli.main(["resume", "study"]) == 0
+    assert len(started) == 2
+    assert study_page(Path("study")).facts["Runs"] == "4 of 4 finished"
+    expected = torch.load(HERE / "format-3-study-seed1.pt")
+    assert (flat(tiny.weights("study/train-seed1")) - expected).norm() < 0.02 * expected.norm()
+
+
+@pytest.mark.parametrize("name", ["results", "classes", "distances", "layers", "corruptions"])
+def test_the_records_of_format_3_give_the_released_table(name):
+    stored = HERE / "format-3-study/test-seed0"
+    load_run(stored).save("again")
+    released, now = (pd.read_csv(folder / f"{name}.csv") for folder in (stored, Path("again")))
+    pd.testing.assert_frame_equal(now[released.columns], released)

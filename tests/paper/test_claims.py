@@ -191,7 +191,7 @@ def test_a_folder_without_controls_names_the_runs_that_they_take_and_judges_noth
         assert not re.search("verdict|support|contradict|cannot tell|threshold|would tell", words)
 
 
-@pytest.mark.parametrize("stored", ["format-1", "format-2"])
+@pytest.mark.parametrize("stored", ["format-1", "format-2", "format-3"])
 def test_every_study_draws_from_the_records_of_a_released_format(stored):
     old = load_run(tiny.CHECKOUT / "tests/runs" / stored)
     names = "train matrix attack budgets sweep controls views adaptive energy rings clean"

@@ -61,8 +61,9 @@ def test_an_open_result_does_not_change_when_its_run_goes_on():
     assert found.results["correct"][0] == 150
 
 
-@pytest.mark.parametrize("stored", [FORMAT_1, FORMAT_1.with_name("format-2")])
-def test_a_stored_run_gives_its_released_tables(stored):
+@pytest.mark.parametrize("number", [1, 2, 3])
+def test_a_stored_run_gives_its_released_tables(number):
+    stored = FORMAT_1.with_name(f"format-{number}")
     found = load_run(stored)
     found.save("again")
     for name in ("results.csv", "classes.csv", "budgets.csv"):
