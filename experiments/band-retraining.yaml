@@ -22,7 +22,7 @@ runs:
       attack.bands: [in, out]
     for:
       full:
-        attack.bands: "{bands},{complements}"
+        attack.bands: "{plain_bands},{plain_complements}"
   # Several budgets, since under one both models may lose every image.
   budgets:
     model: train
@@ -34,7 +34,7 @@ runs:
       attack.limit: 1000
     for:
       full:
-        attack.bands: "{bands}"
+        attack.bands: "{plain_bands}"
   # An attacker who changes the whole image, before the model's filter.
   adaptive:
     model: train

@@ -65,7 +65,7 @@ def draw(groups: Mapping[str, Sequence[Run]]) -> Iterator[Figure]:
 
 
 def _claim_1(runs: Sequence[Run], trained: Sequence[Run]) -> Iterator[Figure]:
-    rings = [run for run in runs if _is_ring(Band.parse(run.info.band))]
+    rings = [run for run in runs if _is_ring(_plain_band(run))]
     beyond = [run.name for run in rings if _reaches_past_the_papers(run)]
     standard, rows = standard_model(runs), []
     peers = [right_through(run, run.info.band) for run in runs]
@@ -86,6 +86,11 @@ def _claim_1(runs: Sequence[Run], trained: Sequence[Run]) -> Iterator[Figure]:
     return claim("1", "Claim 1. Every band carries similar information", method, rows, runs)
 
 
+def _plain_band(run: Run) -> Band:
+    """The frequencies of its training band, which are also where it is attacked."""
+    return Band.parse(run.info.band).plain
+
+
 def _is_ring(band: Band) -> bool:
     return isinstance(band, EqualRing) or (isinstance(band, Ring) and band.kind == "bp")
 
@@ -93,7 +98,7 @@ def _is_ring(band: Band) -> bool:
 def _reaches_past_the_papers(run: Run) -> bool:
     # Scaled radii are rounded, so the reach is rounded too.
     corners = Ring("hp", low=round(_PAPERS_REACH * min(run.info.size)))
-    return Band.parse(run.info.band).overlaps(corners, *run.info.size)
+    return _plain_band(run).overlaps(corners, *run.info.size)
 
 
 def _border(run: Run) -> str:
@@ -175,7 +180,7 @@ def _claim_on_robustness(
 def _under_fpgd(run: Run | None, standard: Run | None) -> list[Row]:
     if run is None or standard is None:
         return []
-    before, after = (right_under(one, "fpgd", run.info.band) for one in (standard, run))
+    before, after = (right_under(one, "fpgd", str(_plain_band(run))) for one in (standard, run))
     if before.empty or after.empty:
         return []
     note = f"{mean(after):.1%} against {mean(before):.1%}."
@@ -187,7 +192,7 @@ def _attacked_in_its_band(name: str, runs: Sequence[Run]) -> list[Row]:
     run, standard = named(runs, name), standard_model(runs)
     if run is None or standard is None:
         return [row.lacking("budgets")]
-    sides = (Side(one, one.info.band, run.info.band, _PLACEMENT) for one in (standard, run))
+    sides = (Side(one, one.info.band, str(_plain_band(run)), _PLACEMENT) for one in (standard, run))
     (first, *rest), attack = compared(row, *sides)
     return [first.noting(_share_of_the_amplitude(attack, run, standard)), *rest]
 
@@ -274,7 +279,7 @@ def _robustness(runs: Sequence[Run]) -> Iterator[Figure]:
 
 def _around_band(run: Run, band_name: str) -> dict[str, pd.DataFrame]:
     """One model's outcomes inside and outside a band, after its clean ones on the same images."""
-    band, found = Band.parse(band_name), {}
+    band, found = Band.parse(band_name).plain, {}
     for name, (method, outside) in _ATTACKS.items():
         if len(right := right_under(run, method, str(~band if outside else band))):
             found[name] = right

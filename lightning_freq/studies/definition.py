@@ -20,7 +20,7 @@ from lightning_freq.parsing import Setting, as_list, flatten, read_yaml
 from lightning_freq.store.masks import pinned
 from lightning_freq.store.run_folder import RunFolder
 from lightning_freq.studies.figures import FIGURES
-from lightning_freq.studies.lists import PLACEHOLDER, Lists, filled, study_lists
+from lightning_freq.studies.lists import FROM_BANDS, PLACEHOLDER, Lists, filled, study_lists
 
 MAX_RUNS = 2000
 _SECTIONS = (
@@ -189,12 +189,15 @@ class _Planner:
         )
         for key, value, _ in settings_for(name, self.arguments, has_model="model" in group):
             if command == "train" and any(key in part for part in special):
+                lists = (f"study.{name}" for name in self.lists if name not in FROM_BANDS)
                 raise InputError(
                     f"{key}={value}: that is what tells the study's runs apart. Its lists are "
-                    f"{', '.join(f'study.{name}' for name in self.lists if name != 'complements')}."
+                    f"{', '.join(lists)}."
                 )
             if used := PLACEHOLDER.search(str([part.get(key) for part in (own, *special)])):
                 source = group.get("each") if used[1] == "item" else used[1]
+                if source in FROM_BANDS:
+                    source = "bands"
                 raise InputError(f"{key}={value}: the study sets that. Give study.{source}.")
 
     def _items(
@@ -203,7 +206,7 @@ class _Planner:
         """The item of each of the group's runs, and the training that it evaluates."""
         group = groups[name]
         used = PLACEHOLDER.findall(str(group.get("train", group.get("eval"))))
-        if any(self.lists.get(one) == [] for one in used if one != "complements"):
+        if any(self.lists.get(one) == [] for one in used if one not in FROM_BANDS):
             return []
         if "model" not in group:
             return [(item, None) for item in self._each(name, group)]

@@ -11,6 +11,8 @@ from lightning_freq.parsing import Setting, as_list
 from lightning_freq.spectral import FULL, parse_bands
 
 PLACEHOLDER = re.compile(r"\{(\w+)\}")
+FROM_BANDS = ("complements", "plain_bands", "plain_complements")
+"""The lists that are made from `bands`. An attack takes a plain band: one without `_periodic`."""
 
 Lists = dict[str, list[str]]
 
@@ -50,6 +52,9 @@ def study_lists(
         bands = parse_bands(lists["bands"])
         lists["bands"] = [str(band) for band in bands]
         lists["complements"] = [str(~band) for band in bands if band != FULL]
+        plain = dict.fromkeys(band.plain for band in bands)
+        lists["plain_bands"] = [str(band) for band in plain]
+        lists["plain_complements"] = [str(~band) for band in plain if band != FULL]
     return lists
 
 

@@ -225,3 +225,20 @@ def test_the_hybrids_cut_on_both_sides_of_the_papers_radius(side, radii):
 def test_the_controls_take_the_thorough_attack(name, other):
     groups = planned(name, "study.bands=full")
     assert groups["adaptive"].attack.method == groups[other].attack.method == ["thorough"]
+
+
+def test_the_standard_model_is_attacked_in_the_frequencies_of_a_periodic_band():
+    groups = planned("band-retraining", "study.bands=hp30_periodic,hp30,full")
+    assert groups["attack"].attack.bands == ["hp30", "full", "lp30"]
+    assert groups["budgets"].attack.bands == ["hp30", "full"]
+
+
+def test_a_periodic_ring_has_its_rows_in_the_claims():
+    ring, periodic = "bp15-30", "bp15-30_periodic"
+    runs = [
+        trained_on("full", first(180), rows(first(80), "full", "fpgd", ring)),
+        trained_on(periodic, first(100), rows(first(20), periodic, "fpgd", ring)),
+    ]
+    figures = list(retraining.draw({"matrix": runs, "attack": runs}))
+    assert estimate(claim(figures, "1"), "controlled")["value"] == pytest.approx(0.5)
+    assert estimate(claim(figures, "retrained"), "paper's")["value"] == pytest.approx(-0.3)
