@@ -281,6 +281,7 @@ def many_classes(classes):
     return model, images.clamp(0.2, 0.8), model(images.clamp(0.2, 0.8)).argmax(1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("classes", [100, 1000])
 def test_among_many_classes_it_finds_the_rival_that_is_nearest_within_the_band(classes):
     model, images, labels = many_classes(classes)

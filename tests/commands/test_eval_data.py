@@ -139,6 +139,7 @@ def test_records_say_what_decided_their_pixels(stripes, trained):
     assert own.pixel_differences(cropped) == ["resizing: none against bilinear, crop 0.5"]
 
 
+@pytest.mark.slow
 def test_seed_leaves_the_split_and_the_subsets_alone_and_data_seed_moves_them(stripes, held_out):
     training(stripes / "train", HOLD_OUT, "seed=5")
     assert measured("run") == measured(held_out)

@@ -46,6 +46,7 @@ def test_batch_size_and_order_change_no_outcome_and_each_image_is_decoded_once(
     pd.testing.assert_frame_equal(outcomes("a"), outcomes("b"))
 
 
+@pytest.mark.slow
 def test_an_interrupted_evaluation_continues_where_it_stopped(trained):
     settings = (f"model.checkpoint={trained}", *ATTACKED, "data.batch_size=4", "data.workers=0")
     evaluate(load_config(*settings, "out=unbroken"))

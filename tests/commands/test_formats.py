@@ -52,6 +52,7 @@ def test_a_run_opens_redraws_and_resumes_to_the_weights_of_its_own_release(strip
     assert (flat(tiny.weights("run")) - expected).norm() < 0.02 * (stopped - expected).norm()
 
 
+@pytest.mark.slow
 def test_a_run_of_format_1_keeps_the_split_that_its_seed_gave_it(stripes):
     shutil.copytree(HERE / "format-1-held-out", "run")
     data, kept = copy_of(stripes, "stripes") / "train", measured("run")
@@ -101,6 +102,7 @@ def test_an_evaluation_goes_on_with_its_own_subset_and_no_attack(project):
     pd.testing.assert_frame_equal(found, expected, check_dtype=False, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_study_redraws_and_trains_its_other_seed_as_its_own_release_would(
     project, monkeypatch, capsys
 ):
@@ -126,6 +128,7 @@ def test_a_run_of_format_3_resumes_with_its_augmentations_and_objective(stripes)
     assert (flat(tiny.weights("run")) - expected).norm() < 0.02 * (stopped - expected).norm()
 
 
+@pytest.mark.slow
 def test_a_study_of_format_3_trains_its_other_seed(stripes, monkeypatch):
     pytest.importorskip("imagecorruptions")
     copy_of(stripes, "stripes")

@@ -39,6 +39,7 @@ def test_a_new_setting_counts_unless_it_says_otherwise():
     assert not {"data.workers", "wandb.mode", "train.checkpoint_steps"} & {*training, *evaluating}
 
 
+@pytest.mark.slow
 def test_seeds_pool_only_under_the_same_callbacks(stripes):
     def run(seed, factor, *more):
         settings = *tiny.settings(stripes, f"runs/{seed}"), *CHEAP, f"seed={seed}", *more

@@ -76,6 +76,7 @@ def test_a_wedge_holds_the_class_of_its_orientation_alone(trained, stripes, tmp_
     assert all(kind in (tmp_path / "run/report.html").read_text() for kind in KINDS)
 
 
+@pytest.mark.slow
 def test_a_run_outlives_its_arrays_file_and_its_own_place(stripes, tmp_path, new_process):
     own, other = tmp_path / "My Mask.npy", tmp_path / "Other.npy"
     names = save_ring(own, "lp10"), save_ring(other, "bp4-7")

@@ -34,6 +34,7 @@ def test_a_batch_that_does_not_fit_in_memory_names_a_setting(stripes):
     assert "trainer.accumulate_grad_batches" in text
 
 
+@pytest.mark.slow
 def test_a_sound_array_that_cannot_be_mapped_is_not_called_damaged():
     np.lib.format.open_memmap("x.npy", "w+", np.uint8, (1_000_000, 32, 32, 3))
     np.save("y.npy", np.arange(1_000_000) % 4)

@@ -38,6 +38,7 @@ def test_a_finished_run_without_its_last_checkpoints_keeps_its_best_and_its_tabl
         training(stripes)
 
 
+@pytest.mark.slow
 def test_an_unfinished_run_goes_on_from_its_best_checkpoint(stripes):
     training(stripes, "train.epochs=2", stop_at=8)
     for name in ("last", "previous"):

@@ -38,6 +38,7 @@ def test_a_finished_evaluation_notices_another_crop_and_a_mended_image(stripes, 
         evaluation(trained, *skipping)
 
 
+@pytest.mark.slow
 def test_a_finished_training_gives_the_command_that_measures_it_in_another_way(stripes):
     training(stripes, "attack.method=null")
     with pytest.raises(InputError, match=r"attack\.steps was 2 and is now 3") as refusal:
@@ -107,6 +108,7 @@ def change_at_random(generator, settings, kind=None):
             output.unlink()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["train", "eval"])
 @pytest.mark.parametrize(
     "seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 6))]

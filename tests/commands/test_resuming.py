@@ -110,6 +110,7 @@ def stopped_process():
     raise TimeoutError(Path("run.log").read_text())
 
 
+@pytest.mark.slow
 def test_a_live_run_is_locked_and_a_dead_one_is_not(stripes):
     words = ["train", *tiny.settings(stripes, "run"), *BUSY]
     config = load_config(*words[1:])

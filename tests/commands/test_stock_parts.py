@@ -25,6 +25,7 @@ def logged(name, out="run"):
     return rows.loc[rows["metric"] == name, "value"].tolist()
 
 
+@pytest.mark.slow
 def test_stock_loggers_get_the_runs_numbers_and_the_run_gets_a_callbacks(stripes):
     loggers = [CSVLogger("csv", version=0), TensorBoardLogger("board", version=0)]
     kept = ModelCheckpoint("kept", monitor="val/top1", mode="max")
@@ -42,6 +43,7 @@ def test_stock_loggers_get_the_runs_numbers_and_the_run_gets_a_callbacks(stripes
     assert str(BandModule.load_from_checkpoint(kept.best_model_path).band) == "lp10"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [8, 12])
 def test_early_stopping_keeps_its_count_over_a_resume_and_finishes_the_run(stripes, step):
     settings = ("train.epochs=9", "train.ema_decay=0.9")
@@ -58,6 +60,7 @@ def test_early_stopping_keeps_its_count_over_a_resume_and_finishes_the_run(strip
     tiny.assert_same_run("run", "unbroken")
 
 
+@pytest.mark.slow
 def test_the_best_checkpoint_is_that_of_the_best_epoch_also_after_a_resume(stripes):
     class Wreck(Callback):
         def on_train_batch_end(self, trainer, module, *_):

@@ -61,6 +61,7 @@ def test_accumulating_gives_the_gradient_of_the_whole_batch(stripes):
     torch.testing.assert_close(tiny.weights("whole"), tiny.weights("halves"), atol=1e-5, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_finished_run_is_left_alone_and_other_settings_are_refused(stripes):
     first = run(stripes)
     saved = Path("run/checkpoints/last.ckpt").stat().st_mtime_ns
@@ -109,6 +110,7 @@ def test_a_diverged_run_stops_without_saving_broken_weights(stripes):
     assert all(weight.isfinite().all() for weight in tiny.weights("run").values())
 
 
+@pytest.mark.slow
 def test_a_damaged_image_stops_the_run_which_goes_on_once_it_is_mended_or_skipped(stripes):
     shutil.copytree(stripes, "data")
     for name in ("train/down/train_down_03.png", "val/down/val_down_03.png"):

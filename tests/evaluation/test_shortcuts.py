@@ -129,6 +129,7 @@ def test_the_report_shows_each_map_with_its_examples(planted):
     assert planted.folder.metrics.read()[-1].values["shortcuts/5/found"] == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("bias", "first"), [(0, "none"), (3, "collapse")])
 def test_a_model_that_uses_every_bin_has_no_shortcut(bias, first, data, tmp_path):
     result = searched(MatchesTemplates(bias), data, tmp_path / "run")

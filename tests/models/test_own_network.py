@@ -5,6 +5,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 import pytest
+import timm
 import torch
 from timm.layers import StdConv2d
 from torch import nn
@@ -275,3 +276,16 @@ def test_a_program_that_was_exported_while_training_is_refused(how):
     export(plain_network().train(), how)
     with pytest.raises(InputError, match="training mode"):
         load_classifier("exported:net.pt", **UNCHANGED)
+
+
+def test_the_example_mobilenet_is_timms_with_other_starting_weights():
+    name = f"{tiny.CHECKOUT}/examples/mobilenet.py:build"
+    ours = load_classifier(name, size=32, mean=0.5, std=0.5, args={"width": 1, "num_classes": 10})
+    network = ours.backbone.train()
+    timms = timm.create_model("mobilenetv1_100", num_classes=10).train()
+    pixels = torch.rand(8, 3, 32, 32, generator=torch.Generator().manual_seed(0))
+    assert (network.forward_features(pixels) > 0).float().mean() > 0.75
+    assert (timms.forward_features(pixels) > 0).float().mean() < 0.6
+    timms.load_state_dict(network.state_dict())
+    expected = timms.forward_features(pixels)
+    torch.testing.assert_close(network.forward_features(pixels), expected, atol=1e-2, rtol=0)

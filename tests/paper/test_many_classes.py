@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from lightning_freq.paper import retraining, sweep
 from lightning_freq.report.page import Page
@@ -25,6 +26,7 @@ def drawn(figures):
     return {figure.name: figure.table for figure in figures}
 
 
+@pytest.mark.slow
 def test_retraining_ranks_1000_classes_by_the_standard_model():
     counts = np.random.default_rng(0).integers(4, 20, 1000)
     counts[500] = 20
@@ -40,6 +42,7 @@ def test_retraining_ranks_1000_classes_by_the_standard_model():
         assert page.locator("#classes .role-mark path").count() == 3000
 
 
+@pytest.mark.slow
 def test_the_sweep_finds_115_biased_classes_and_the_spiders_among_1000():
     counts = np.where(np.arange(1000) >= 885, 15, 10)
     parts = [with_class_counts(counts + 4, "full"), with_class_counts(counts + 2, "lp65")]

@@ -24,6 +24,7 @@ def covered():
     return study_page(Path("out")).facts["Runs"]
 
 
+@pytest.mark.slow
 def test_a_study_follows_its_images_and_its_trainings_settings(stripes, launches, capsys):
     Path("own.yaml").write_text(TRAINING)
     settings = [*tiny.settings(copy_of(stripes / "train"), "out"), *CHEAP]
@@ -55,6 +56,7 @@ def test_a_study_follows_weights_that_are_replaced_under_their_name(stripes, tra
     assert covered() == "0 of 1 finished"
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("launches")
 def test_a_moved_study_resumes_without_its_file_once_its_code_is_named_again(stripes, capsys):
     Path("own.yaml").write_text(TRAINING)

@@ -28,6 +28,7 @@ def test_the_offline_file_holds_the_numbers_of_the_run_folder(trained):
         )
 
 
+@pytest.mark.slow
 def test_each_dashboard_panel_names_keys_that_a_run_logs(stripes, tmp_path):
     train(
         load_config(

@@ -74,6 +74,7 @@ def stopped(config, **parts):
         train(config, callbacks=Crash(), **parts)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("processes", [1, pytest.param(2, marks=pytest.mark.cluster)])
 def test_a_killed_run_with_a_users_random_ideas_ends_bit_for_bit(stripes, processes):
     more = *QUICK, *OWN, f"trainer.devices={processes}", "train.adversarial.method=none"
@@ -92,6 +93,7 @@ def test_a_killed_run_with_a_users_random_ideas_ends_bit_for_bit(stripes, proces
     tiny.assert_same_run("run", "unbroken")
 
 
+@pytest.mark.slow
 def test_an_edit_is_not_resumed_over_and_stored_names_run_no_code(stripes):
     stopped(config(stripes, *OWN, "wandb.mode=offline"))
     Path("ran").unlink()
@@ -144,6 +146,7 @@ class WithExtraHead(BandModule):
         return torch.optim.Adagrad(self.parameters(), 0.05)
 
 
+@pytest.mark.slow
 def test_a_subclass_is_trained_resumed_and_evaluated(stripes):
     results = train(config(stripes, out="unbroken"), module=WithExtraHead)
     stopped(config(stripes), module=WithExtraHead)
