@@ -114,7 +114,7 @@ def _claim_on_rings(
         rows += _ring_distances(run)
     return claim(
         "rings",
-        "The paper's claim that F-PGD-L harms more in the lowest ring than elsewhere",
+        "Claim: F-PGD-L harms more in the lowest ring",
         "Top-1 under F-PGD-L in one ring, minus in the lowest, on the images that are right both "
         "unfiltered and through the low band. Above zero, the lowest ring harms more. The paper's "
         "rings have one width, so the outer ones hold many more bins. The controls hold equally "

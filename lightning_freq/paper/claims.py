@@ -15,7 +15,7 @@ from lightning_freq.results.statistics import Estimate, median, paired, proporti
 
 PAPERS, CONTROLLED, UNCONTROLLED, PLACEBO = "paper's", "controlled", "uncontrolled", "placebo"
 _KINDS = [PAPERS, CONTROLLED, UNCONTROLLED, PLACEBO]
-_IN_FINDINGS = {PAPERS: "the paper's statistic", CONTROLLED: "controlled"}
+_IN_FINDINGS = {PAPERS: "the paper's statistic", CONTROLLED: "the controlled statistic"}
 # For each unit, the factor and the format that a number is shown with.
 _UNITS = {
     "points": (100, "+.1f"),
@@ -162,8 +162,9 @@ def _finding(statement: str, rows: Sequence[Row]) -> str:
     parts = []
     for (kind, statistic), own in alike.items():
         own.sort(key=lambda row: row.estimate.value)
-        span = _cited(own[0]) if len(own) == 1 else f"from {_cited(own[0])} to {_cited(own[-1])}"
-        parts.append(f"{_IN_FINDINGS[kind]}, {statistic}: {span}.")
+        least, greatest = _cited(own[0]), _cited(own[-1])
+        span = f"is {least}" if len(own) == 1 else f"runs from {least} to {greatest}"
+        parts.append(f"{_IN_FINDINGS[kind]} ({statistic}) {span}.")
     # Quoted, and with an estimate in its sentence, so that nobody takes the claim for a finding.
     sentences = [f"For “{statement}”, {parts[0]}", *(one[0].upper() + one[1:] for one in parts[1:])]
     if not any(kind == CONTROLLED for kind, _ in alike):
@@ -173,4 +174,4 @@ def _finding(statement: str, rows: Sequence[Row]) -> str:
 
 def _cited(row: Row) -> str:
     unit = "" if row.unit == "r" else f" {row.unit}"
-    return f"{_text(row)}{unit} ({', '.join(filter(None, [row.run, row.case]))})"
+    return f"{_text(row)}{unit} for {', '.join(filter(None, [row.run, row.case]))}"

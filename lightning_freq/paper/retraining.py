@@ -167,7 +167,7 @@ def _claim_on_robustness(
             rows += by_distance(Row(name, CONTROLLED, "retrained over standard"), *sides)
     return claim(
         "retrained",
-        "The paper's claim that a model retrained on a band is less robust than the standard one",
+        "Claim: a model retrained on a band is less robust",
         f"Top-1 under attack, of the retrained model minus the standard one. {AT_EQUAL_ACCURACY} "
         "No row controls for amplitude: one ε is a far larger share of a faint band than of the "
         "whole image, so any model that is confined to an outer band will be less robust in it. "
@@ -184,7 +184,11 @@ def _under_fpgd(run: Run | None, standard: Run | None) -> list[Row]:
     if before.empty or after.empty:
         return []
     note = f"{mean(after):.1%} against {mean(before):.1%}."
-    return [Row(run.name, PAPERS, "under F∈-PGD", note=note).difference(before, after)]
+    return [
+        Row(
+            run.name, PAPERS, "top-1 under F∈-PGD minus the standard model's", note=note
+        ).difference(before, after)
+    ]
 
 
 def _attacked_in_its_band(name: str, runs: Sequence[Run]) -> list[Row]:

@@ -24,7 +24,8 @@ from lightning_freq.store.tables import write_csv
 
 _VEGA_LITE = ".".join(alt.VEGALITE_VERSION.split(".")[:2])
 _PRINT_DPI, _HEADLINES = 300, 3
-_END_OF_A_SENTENCE = re.compile(r'(?<=[^\s.]\.) (?=[A-Z"])')
+# A full stop within quotes, as in the class "St. Bernard", ends no sentence.
+_FIRST_SENTENCE = re.compile(r'(?:"[^"]*"|“[^”]*”|[^"“])*?(?<=[^\s.])\.(?= [A-Z"])')
 _TEMPLATES = jinja2.Environment(loader=jinja2.PackageLoader(__package__), autoescape=True)
 
 
@@ -43,7 +44,8 @@ class Finding:
     @property
     def headline(self) -> str:
         """Its first sentence."""
-        return _END_OF_A_SENTENCE.split(self.text)[0]
+        first = _FIRST_SENTENCE.match(self.text)
+        return first[0] if first else self.text
 
 
 @dataclass(frozen=True, eq=False, repr=False)

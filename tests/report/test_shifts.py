@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from lightning_freq import BandFilter, InputError, Result, analyze, compare
+from lightning_freq.report.page import Finding
 from lightning_freq.report.report import side_by_side
 from lightning_freq.results.statistics import ALPHA
 from tests.report.browser import opened
@@ -72,6 +73,18 @@ def test_the_first_screen_holds_the_main_chart_and_at_most_three_sentences(
             assert page.locator("table").first.bounding_box()["y"] > chart["y"]
         assert 1 <= len(sentences) <= 3
         assert not any(". " in sentence for sentence in sentences)
+
+
+@pytest.mark.parametrize(
+    "sentence",
+    [
+        'They differ most on "St. Bernard", by 3.5 points.',
+        "For “Claim 1. Every band carries similar information”, it is 58.7%.",
+    ],
+)
+def test_a_headline_does_not_end_within_quotes(sentence):
+    assert Finding(f'{sentence} "Other" is next. So is this.', "", "").headline == sentence
+    assert Finding(sentence, "", "").headline == sentence
 
 
 def test_classes_that_trade_places_are_named_though_the_totals_are_equal():
