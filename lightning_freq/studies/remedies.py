@@ -133,7 +133,8 @@ def _effects_in_words(name: str, rows: pd.DataFrame) -> Iterator[str]:
         for effect in ("helped", "hurt")
         if (rows["effect"] == effect).any()
     ]
-    yield f'"{name}" {". It ".join(effects) or "neither clearly helped nor clearly hurt"}.'
+    # One sentence, since only the first one opens the page.
+    yield f'"{name}" {", but ".join(effects) or "neither clearly helped nor clearly hurt"}.'
     is_unclear = rows["effect"] == "unclear"
     unclear = list(cited[is_unclear & ~is_band])
     if len(bands := rows.loc[is_unclear & is_band, "measure"].str.removeprefix(_THROUGH)):

@@ -6,6 +6,7 @@ import pytest
 from lightning_freq.config import build
 from lightning_freq.errors import InputError
 from lightning_freq.parsing import from_argument
+from lightning_freq.report.page import Finding
 from lightning_freq.studies import definition, remedies
 from tests.paper.made_up import run, seeds
 from tests.results.made_up import first, rows
@@ -34,7 +35,7 @@ def test_each_idea_is_told_where_it_helped_and_where_it_hurt():
     assert mine.numbers["change"].tolist() == pytest.approx([-0.1, 0, 0.2])
     assert mine.numbers["effect"].tolist() == ["hurt", "unclear", "helped"]
     assert mine.finding.startswith('"mine" helped through lp30 (+20.0 [')
-    assert "It hurt on clean images (-10.0 [" in mine.finding
+    assert ", but hurt on clean images (-10.0 [" in Finding(mine.finding, "", "").headline
     assert apr.finding.startswith('"apr" neither clearly helped nor clearly hurt.')
     assert "all 6 comparisons" in found["gains"].finding
 
