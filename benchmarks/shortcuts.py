@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from lightning_freq import BandFilter, load_config
 from lightning_freq.attacks.forward import predict
 from lightning_freq.commands.eval_data import evaluation_data
-from lightning_freq.commands.inputs import crop_for, prepare_model
+from lightning_freq.commands.inputs import prepare_model
 from lightning_freq.data.batch_source import StoredImages
 from lightning_freq.data.batches import CroppedImages
+from lightning_freq.data.transforms import CenterCrop
 from lightning_freq.evaluation.shortcuts import Level, Search, harm_of
 from lightning_freq.fp32 import disable_tf32
 from lightning_freq.report.terminal import print_table
@@ -61,7 +62,7 @@ def main() -> None:
     images = images.subset(config.data.seed, config.eval.limit)
     if len(images) < 2 * arguments.images:
         parser.error(f"{len(images):,} images are too few to search {arguments.images:,} of them")
-    dataset = CroppedImages(images, crop_for(spec), spec.size, config.seed, False)
+    dataset = CroppedImages(images, CenterCrop.of(spec), spec.size, config.seed, False)
     everything = range(len(images))
     batch = next(StoredImages.of(dataset, len(images), 0).batches(everything, device))
     seen = batch.pixels[: arguments.images], batch.labels[: arguments.images]

@@ -12,11 +12,11 @@ from torchvision import transforms
 from benchmarks import baselines
 from benchmarks.baselines import CHUNK, NORMALISE, SIZE, half_mask, usual_filter
 from benchmarks.contest import OURS, USUAL, Race, Setup, Work
-from lightning_freq.commands.inputs import crop_for
 from lightning_freq.data.batch_source import StoredImages
 from lightning_freq.data.batches import CroppedImages
 from lightning_freq.data.config import DataConfig
 from lightning_freq.data.sources.opening import evaluation_images
+from lightning_freq.data.transforms import CenterCrop
 from lightning_freq.evaluation.conditions import Condition
 from lightning_freq.evaluation.evaluator import Evaluator
 from lightning_freq.fp32 import disable_tf32
@@ -96,7 +96,7 @@ def _ours(setup: Setup) -> Sweep:
     model, device = baselines.tuned_model(setup), torch.device(setup.device)
     images = evaluation_images(DataConfig(str(setup.data)), SIZE)
     images = images.take(np.array(baselines.spread(_count(setup), len(images))))
-    dataset = CroppedImages(images, crop_for(model.spec), SIZE)
+    dataset = CroppedImages(images, CenterCrop.of(model.spec), SIZE)
     source = StoredImages.of(dataset, BATCH, baselines.workers(setup))
     # One for all rounds, so that its check of the model falls in the warm-up.
     evaluator = Evaluator(model, [], model.spec.mean)

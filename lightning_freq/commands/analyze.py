@@ -38,7 +38,6 @@ from lightning_freq.evaluation.config import AttackConfig, EvalConfig
 from lightning_freq.evaluation.measure import fit, measure, measuring
 from lightning_freq.models.classifier import Classifier, device_of
 from lightning_freq.models.config import ModelConfig
-from lightning_freq.models.normalisation import per_channel
 from lightning_freq.report.result import Result
 from lightning_freq.spectral import Band, Fill
 from lightning_freq.store.records import RecordInfo
@@ -104,12 +103,7 @@ def analyze(
     """
     check_inputs(inputs)
     model = unwrapped(model)
-    declared = ModelConfig(
-        mean=per_channel("mean", mean),
-        std=per_channel("std", std),
-        normalisation=normalisation,
-        fill=per_channel("fill", fill),
-    )
+    declared = ModelConfig.from_keywords(mean, std, normalisation, fill)
     if seed is not None:
         settings["seed"] = seed
     config = replace(_config(data, bands, attack, band, settings), model=declared)

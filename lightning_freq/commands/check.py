@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from lightning_freq.commands.eval_data import evaluation_data
-from lightning_freq.commands.inputs import crop_for, data_size, prepare_model
+from lightning_freq.commands.inputs import data_size, prepare_model
 from lightning_freq.config import Config
 from lightning_freq.data.checks import (
     UNREAD,
@@ -64,7 +64,7 @@ def check(config: Config) -> bool:
     print(f"Data: {source.describe()}.")
     named = {"train" if val else "all images": train, "validation": val}
     splits = {name: images for name, images in named.items() if images}
-    usual = CenterCrop(size) if model is None else crop_for(model.spec)
+    usual = CenterCrop(size) if model is None else CenterCrop.of(model.spec)
     faults, digests = [], {}
     for name, images in splits.items():
         scan = _scan(name, images)

@@ -135,8 +135,7 @@ def evaluation_data(config: Config, classifier: Classifier) -> EvaluationData:
         info = replace(info, chose_checkpoint=len(images) if is_unlisted else int(chose))
     images = images.take(np.flatnonzero(~is_left_out)).subset(data.seed)
     images = label_with_outputs(images, spec.classes, spec.outputs, data)
-    own_crop = CenterCrop(spec.size, spec.crop_pct, spec.interpolation, spec.squash)
-    pixels = describe_pixels(data, images, evaluation_crop(data, images, own_crop))
+    pixels = describe_pixels(data, images, evaluation_crop(data, images, CenterCrop.of(spec)))
     info = replace(info, classes=readable(images.classes), pixels=pixels)
     return EvaluationData(replace(config, data=data), images, info)
 

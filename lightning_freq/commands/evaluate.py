@@ -13,7 +13,6 @@ from lightning_freq.attacks.forward import evaluating, predict
 from lightning_freq.commands.eval_data import evaluation_data
 from lightning_freq.commands.identity import RunIdentity, run_identity
 from lightning_freq.commands.inputs import (
-    crop_for,
     load_model,
     prepare_model,
     stored_batches,
@@ -31,7 +30,7 @@ from lightning_freq.config import Config
 from lightning_freq.data.batch_source import BatchSource
 from lightning_freq.data.image_set import ImageSet
 from lightning_freq.data.sources.opening import data_name
-from lightning_freq.data.transforms import evaluation_crop
+from lightning_freq.data.transforms import CenterCrop, evaluation_crop
 from lightning_freq.distributed import ranks, signals
 from lightning_freq.distributed.launch import Cluster, launched
 from lightning_freq.errors import InputError, capture_warnings, quoted, warn
@@ -112,9 +111,9 @@ def _is_finished(folder: RunFolder, config: Config) -> bool:
 
 
 def _identity(config: Config, spec: ModelSpec, weights: str, images: ImageSet) -> RunIdentity:
-    crop = evaluation_crop(config.data, images, crop_for(spec))
+    crop = evaluation_crop(config.data, images, CenterCrop.of(spec))
     found = {
-        "the crop": None if config.data.is_demo or crop == crop_for(spec) else str(crop),
+        "the crop": None if config.data.is_demo or crop == CenterCrop.of(spec) else str(crop),
         "model.name": spec.name,
         "weights": weights,
         "data.size": spec.size,

@@ -29,7 +29,6 @@ from lightning_freq.evaluation.attribution import Attribution, attribute
 from lightning_freq.evaluation.measure import measuring
 from lightning_freq.models.classifier import Classifier, device_of, fit_to, with_channels
 from lightning_freq.models.config import ModelConfig
-from lightning_freq.models.normalisation import per_channel
 from lightning_freq.report import pictures
 from lightning_freq.report.attributions import attribution_page
 from lightning_freq.report.page import Page
@@ -187,12 +186,7 @@ def explain(
             "ones. Give N×C×H×W, as in image[None]."
         )
     given = channels_first(given)
-    declared = ModelConfig(
-        mean=per_channel("mean", mean),
-        std=per_channel("std", std),
-        normalisation=normalisation,
-        fill=per_channel("fill", fill),
-    )
+    declared = ModelConfig.from_keywords(mean, std, normalisation, fill)
     config = Config(band=None if band is None else str(Band.parse(band)), model=declared)
     kind = ValueRange.of(given).kind(normalisation_of(model, declared), inputs)
     with measuring(model, seed):

@@ -86,10 +86,6 @@ def load_model(config: Config) -> Classifier:
     return load_configured(config.model, config.data.size, lambda: data_size(config))
 
 
-def crop_for(spec: ModelSpec) -> CenterCrop:
-    return CenterCrop(spec.size, spec.crop_pct, spec.interpolation, spec.squash)
-
-
 def data_size(config: Config) -> int:
     """The size for a model that has none of its own."""
     has_data = config.data.path or config.data.builtin
@@ -105,7 +101,7 @@ def stored_batches(
 ) -> StoredImages:
     """`images` are all the data has. The batches hold the subset that `eval.limit` asks for."""
     data = config.data
-    crop = evaluation_crop(data, images, crop_for(spec))
+    crop = evaluation_crop(data, images, CenterCrop.of(spec))
     workers = data.workers
     if workers is None:
         workers = default_workers(local_processes, device.type == "cpu")

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lightning_freq.attacks.forward import predict
 from lightning_freq.commands.explain import explained
-from lightning_freq.commands.inputs import crop_for, prepare_model
+from lightning_freq.commands.inputs import prepare_model
 from lightning_freq.config import Config
 from lightning_freq.data.batches import to_pixels
 from lightning_freq.data.checks import refuse_lossy_reading
@@ -53,7 +53,7 @@ def show(path: Path, config: Config) -> Path:
         loaded = load_configured(config.model, data.size, lambda: usual.size)
         model = prepare_model(config, torch.device("cpu"), loaded)
         spec = model.spec
-        usual, fill, band = crop_for(spec), spec.fill_for(), Band.parse(spec.band)
+        usual, fill, band = CenterCrop.of(spec), spec.fill_for(), Band.parse(spec.band)
         data = data.with_defaults(spec.reading)
     images = _as_image_set(path, data)
     refuse_lossy_reading([images.survey], data)

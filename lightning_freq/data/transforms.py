@@ -8,6 +8,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 import torch
@@ -18,7 +19,7 @@ from torch.nn import functional as F
 from lightning_freq.data.config import DataConfig
 from lightning_freq.data.decode import Picture, size_of
 from lightning_freq.data.image_set import ImageSet
-from lightning_freq.models.classifier import RECIPE_CROP_PCT
+from lightning_freq.models.classifier import RECIPE_CROP_PCT, ModelSpec
 
 Crop = Callable[[Picture, np.random.Generator], Tensor]
 """Gives 3×S×S, as uint8 or as float32 in [0, 1], whichever the picture has."""
@@ -61,6 +62,11 @@ class CenterCrop:
     interpolation: str = "bilinear"
     squash: bool = False
     """Resize both sides, and so change the aspect ratio."""
+
+    @classmethod
+    def of(cls, spec: ModelSpec) -> Self:
+        """The model's own crop."""
+        return cls(spec.size, spec.crop_pct, spec.interpolation, spec.squash)
 
     def __call__(self, image: Picture, _generator: object = None) -> Tensor:
         # Resizing only the box gives the same pixels, and stays small for a long thin image.

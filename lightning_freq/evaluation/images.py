@@ -1,4 +1,7 @@
-"""The images of an evaluation: a batch, their source, and the pairs that mixtures take."""
+"""The images of an evaluation: a batch, their source, and the pairs that mixtures take.
+
+The first two are protocols, so that checking a perturbation's settings does not load `data/`.
+"""
 
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol

@@ -6,13 +6,14 @@ from collections.abc import Callable, Sequence
 
 from lightning_freq.distributed import ranks
 from lightning_freq.evaluation.conditions import Condition
+from lightning_freq.results.keys import ATTACKED, DISTANCE
 from lightning_freq.store.status import LONG_SECONDS, StatusFile, duration
 
 Timed = Callable[[Condition, int, float], None]
 """Hears that a condition has measured so many images in so many seconds."""
 _Kind = tuple[str, int | None]
 _SECONDS_BEFORE_SAYING = 10
-_ATTACKS = ("attack", "control", "distance")
+_ATTACKS = (*ATTACKED, DISTANCE)
 
 
 class TimeLeft:

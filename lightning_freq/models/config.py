@@ -1,7 +1,7 @@
 """The `model` settings."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 from lightning_freq.effects import ByContent, NoEffect, TrainingOnly
 from lightning_freq.errors import InputError, check_choice, check_range
@@ -53,6 +53,19 @@ class ModelConfig:
             check_choice("model.normalisation", self.normalisation, _NORMALISATIONS)
             if self.mean or self.std:
                 raise InputError("give model.normalisation, or model.mean and model.std, not both.")
+
+    @classmethod
+    def from_keywords(
+        cls, mean: Any, std: Any, normalisation: str | None, fill: Any = None, **settings: Any
+    ) -> Self:
+        """From a Python call, where the values may also be numbers, arrays or tensors."""
+        return cls(
+            mean=per_channel("mean", mean),
+            std=per_channel("std", std),
+            normalisation=normalisation,
+            fill=per_channel("fill", fill),
+            **settings,
+        )
 
     def declared_normalisation(
         self, recorded: Normalisation | None = None, published: Normalisation | None = None

@@ -11,7 +11,7 @@ import pandas as pd
 from lightning_freq.report.page import Figure
 from lightning_freq.report.tables import without_empty_columns
 from lightning_freq.results.run import Run
-from lightning_freq.results.statistics import Estimate, median, paired, proportion
+from lightning_freq.results.statistics import UNKNOWN, Estimate, median, paired, proportion
 
 PAPERS, CONTROLLED, UNCONTROLLED, PLACEBO = "paper's", "controlled", "uncontrolled", "placebo"
 _KINDS = [PAPERS, CONTROLLED, UNCONTROLLED, PLACEBO]
@@ -24,7 +24,6 @@ _UNITS = {
     "cycles": (1, ".1f"),
     "times": (1, ".2f"),
 }
-_UNKNOWN = Estimate(math.nan, math.nan, math.nan)
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,7 @@ class Row:
     paper: str = ""
     """The paper's own figure, where its text gives one."""
     note: str = ""
-    estimate: Estimate = _UNKNOWN
+    estimate: Estimate = UNKNOWN
     unit: str = ""
     images: int | None = None
     seeds: int | None = None
@@ -87,7 +86,7 @@ class Row:
         """Without its estimate, if there is a reason why that would not mean what it says."""
         if not reason:
             return self
-        return replace(self, estimate=_UNKNOWN, unit="", images=None, seeds=None, note=reason)
+        return replace(self, estimate=UNKNOWN, unit="", images=None, seeds=None, note=reason)
 
     def lacking(self, group: str) -> Self:
         return self.withheld(f"Not measured. It takes the study's `{group}` runs.")

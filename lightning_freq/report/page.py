@@ -1,7 +1,6 @@
 """A page of figures: written as one offline HTML file, shown in a notebook, or exported."""
 
 import base64
-import io
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -18,6 +17,7 @@ from PIL import Image
 
 from lightning_freq.errors import InputError
 from lightning_freq.report.charts import Chart, specification
+from lightning_freq.report.pictures import png_bytes
 from lightning_freq.report.tables import is_numeric, to_latex
 from lightning_freq.store.files import replacing, write_text
 from lightning_freq.store.tables import write_csv
@@ -57,7 +57,7 @@ class Figure:
     caption: str
     table: pd.DataFrame = field(default_factory=pd.DataFrame)
     chart: Chart = None
-    picture: Path | Image.Image | None = None
+    picture: Image.Image | None = None
     numbers: pd.DataFrame | None = None
     """What CSV files hold, where `table` is formatted for reading."""
     finding: str = ""
@@ -155,23 +155,16 @@ def _vega_script() -> str:
 def _view(figure: Figure, *, still: bool) -> dict[str, Any]:
     view: dict[str, Any] = {"name": figure.name, "title": figure.title, "caption": figure.caption}
     if figure.chart is not None and still:
-        view["picture"] = _address("svg+xml", _drawn(figure.chart, ".svg"))
+        view["picture"] = data_url("svg+xml", _drawn(figure.chart, ".svg"))
     elif figure.chart is not None:
         view["chart"] = specification(figure.chart)
     elif figure.picture is not None:
-        view["picture"] = _address("png", _png_bytes(figure.picture))
+        view["picture"] = data_url("png", png_bytes(figure.picture))
     elif len(table := figure.table) > 0:
         view["columns"] = [(name, is_numeric(table[name])) for name in table]
         view["rows"] = table.astype(str).to_numpy().tolist()
     return view
 
 
-def _png_bytes(picture: Path | Image.Image) -> bytes:
-    if isinstance(picture, Path):
-        return picture.read_bytes()
-    picture.save(file := io.BytesIO(), "PNG")
-    return file.getvalue()
-
-
-def _address(kind: str, content: bytes) -> str:
+def data_url(kind: str, content: bytes) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"

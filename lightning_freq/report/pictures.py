@@ -1,5 +1,6 @@
 """Images and perturbations, each above its spectrum."""
 
+import io
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -74,6 +75,12 @@ def signed_map(values: Tensor, rings: Tensor, title: str) -> Tile:
 def save(picture: Image.Image, path: Path) -> None:
     with replacing(path) as file:
         picture.save(file, "PNG", compress_level=1)
+
+
+def png_bytes(picture: Image.Image) -> bytes:
+    file = io.BytesIO()
+    picture.save(file, "PNG")
+    return file.getvalue()
 
 
 def _levels(tile: Tile) -> tuple[Tensor, Tensor]:

@@ -56,7 +56,6 @@ def result_page(run: Run) -> Page:
         *one_run.examples([run]),
         one_run.class_table(run),
     ]
-    facts = {name: value for name, value in facts.items() if value}
     return Page(run.name, facts, run_warnings([run]), shown, run_findings(run))
 
 
@@ -98,7 +97,6 @@ def page_of_runs(
         "Data": ", ".join(dict.fromkeys(run.info.data for run in runs)),
         "Intervals": what_intervals_cover(runs),
     }
-    facts = {name: value for name, value in facts.items() if value}
     return Page(
         title,
         facts,

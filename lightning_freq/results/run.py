@@ -187,7 +187,10 @@ class Run:
 
     def key(self, band: str, attack: str = "none", **more: Any) -> Key | None:
         """The first condition with these values in `results`, which has the least ε."""
-        return next(iter(keys_of(self._matching(band, attack, more))), None)
+        rows = self.results
+        for column, value in {"band": band, "attack": attack, **more}.items():
+            rows = rows[rows[column] == value]
+        return next(iter(keys_of(rows[rows["eps"] == rows["eps"].min()])), None)
 
     def correct(self, key: Key | None) -> pd.DataFrame:
         """Images × seeds: 1 for right and 0 for wrong. It is empty if `key` was not measured."""
@@ -216,12 +219,6 @@ class Run:
         frame = self._seed_by_seed(read).dropna(subset="rank")
         return frame.assign(correct=frame["rank"] == 1).set_index("image")
 
-    def under(self, band: str, attack: str = "none", **more: Any) -> pd.DataFrame:
-        """The last epoch's records with these values, indexed by image. Of several ε, the least."""
-        least = self._matching(band, attack, more)["eps"].unique().tolist()
-        columns = [name for name in self.record_columns if name != "gradient_spectrum"]
-        return self.select(columns, **more | {"band": band, "attack": attack, "eps": least})
-
     @property
     def _first(self) -> _Seed:
         return next(iter(self._seeds.values()))
@@ -239,12 +236,6 @@ class Run:
         run = type(self)(self._first.records, name=self.name)
         run._seeds = dict(sorted(seeds.items()))
         return run
-
-    def _matching(self, band: str, attack: str, more: dict[str, Any]) -> pd.DataFrame:
-        rows = self.results
-        for column, value in {"band": band, "attack": attack, **more}.items():
-            rows = rows[rows[column] == value]
-        return rows[rows["eps"] == rows["eps"].min()]
 
     def _seed_by_seed(self, table_of: Callable[[_Seed], pd.DataFrame]) -> pd.DataFrame:
         if len(self._seeds) == 1:

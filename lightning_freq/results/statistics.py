@@ -30,6 +30,9 @@ class Estimate(NamedTuple):
         return {name: self.value, f"{name}_low": self.low, f"{name}_high": self.high}
 
 
+UNKNOWN = Estimate(np.nan, np.nan, np.nan)
+
+
 class Paired(NamedTuple):
     images: int
     first: float
@@ -79,7 +82,7 @@ def median(values: pd.DataFrame | pd.Series) -> Estimate:
     by_seed = pd.DataFrame(values).dropna(how="all")
     candidates = np.unique(by_seed.stack().dropna())
     if not len(candidates):
-        return Estimate(np.nan, np.nan, np.nan)
+        return UNKNOWN
 
     def first_below_half(end: int) -> float:
         def is_below(value: float) -> bool:

@@ -124,10 +124,6 @@ class Records:
             frame["correct"] = frame["correct"].astype("boolean").mask(is_unmeasured)
         return frame
 
-    def last_epoch(self) -> "Records":
-        epochs = self.table["epoch"]
-        return replace(self, table=self.table.filter(pc.equal(epochs, pc.max(epochs))))
-
     def write(self, path: Path) -> None:
         save_masks(path.parent, self._band_names())
         with replacing(path) as file:

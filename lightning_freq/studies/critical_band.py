@@ -12,7 +12,7 @@ from lightning_freq.report import charts
 from lightning_freq.report.page import Figure
 from lightning_freq.results.aggregate import accuracy_by
 from lightning_freq.results.run import Run
-from lightning_freq.results.statistics import Estimate
+from lightning_freq.results.statistics import UNKNOWN, Estimate
 from lightning_freq.spectral import Band
 from lightning_freq.studies.channel import TOO_WIDE, Channel, Trials, fit_channel, gaussian
 
@@ -20,7 +20,6 @@ HUMAN_CENTRE, HUMAN_WIDTH = 40.0, 1.0
 """In cycles per image and in octaves (Subramanian, Sizikova, Majaj and Pelli, NeurIPS 2023)."""
 CANNOT_TELL = "cannot tell"
 _PEOPLE = "people (published)"
-_UNKNOWN = Estimate(math.nan, math.nan, math.nan)
 
 
 def draw(runs: Sequence[Run]) -> Iterator[Figure]:
@@ -99,7 +98,7 @@ def _summary(trials: dict[str, Trials], channels: dict[str, Channel]) -> Figure:
         radius = None if centre is None else Estimate(*np.exp2(centre))
         accuracy = f"{100 * right.mean():.1f}"
         rows.append((name, str(len(right)), accuracy, _cell(radius), width_cell, note))
-        fit = (radius or _UNKNOWN).columns("centre") | (width or _UNKNOWN).columns("width")
+        fit = (radius or UNKNOWN).columns("centre") | (width or UNKNOWN).columns("width")
         numbers.append({"run": name, "images": len(right), "top1": right.mean(), **fit})
     rows.append((_PEOPLE, "", "", f"{HUMAN_CENTRE:.0f}", f"{HUMAN_WIDTH:.1f}", "another task"))
     columns = ["run", "images", "noise-free %", "centre [95%]", "width [95%]", "note"]

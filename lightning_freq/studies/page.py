@@ -87,7 +87,7 @@ def _details(group: str, runs: list[Run], *, compare: bool) -> tuple[list[Figure
 
 def _facts(manifest: dict[str, Any], runs: list[Run]) -> dict[str, str]:
     finished = sum(len(run.seeds) for run in runs)
-    facts = {
+    return {
         "Question": manifest["about"],
         "Data": ", ".join(dict.fromkeys(run.info.data for run in runs)),
         "Models": ", ".join(dict.fromkeys(run.info.model for run in runs)),
@@ -95,4 +95,3 @@ def _facts(manifest: dict[str, Any], runs: list[Run]) -> dict[str, str]:
         "Runs": f"{finished} of {len(manifest['runs'])} finished",
         "Intervals": what_intervals_cover(runs),
     }
-    return {name: value for name, value in facts.items() if value}

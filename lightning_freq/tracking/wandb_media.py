@@ -2,13 +2,13 @@
 
 import base64
 import hashlib
-import io
 import logging
 from typing import Any
 
 import pandas as pd
 from PIL import Image
 
+from lightning_freq.report.pictures import png_bytes
 from lightning_freq.results.aggregate import budget_curve
 from lightning_freq.spectral import Band
 from lightning_freq.store.records import Records
@@ -32,8 +32,7 @@ def shortened(name: str, limit: int) -> str:
 
 
 def picture(image: Image.Image) -> Media:
-    image.save(png := io.BytesIO(), "PNG")
-    return {"kind": "picture", "png": base64.b64encode(png.getvalue()).decode()}
+    return {"kind": "picture", "png": base64.b64encode(png_bytes(image)).decode()}
 
 
 def table(frame: pd.DataFrame) -> Media:

@@ -74,7 +74,7 @@ class ClassifierArguments:
         spec = classifier.spec
         crop = None
         if spec.reading or isinstance(self.model, Classifier):
-            crop = CenterCrop(spec.size, spec.crop_pct, spec.interpolation, spec.squash)
+            crop = CenterCrop.of(spec)
         data.default_to(self.band, self.size, spec.fill_for(), spec.reading, crop)
         _check_classes(spec, data.classes)
         _check_split(spec, data)

@@ -75,9 +75,7 @@ class BandEvaluation(Callback):
         **settings: Any,
     ) -> None:
         check_inputs(inputs)
-        model = ModelConfig(
-            mean=per_channel("mean", mean), std=per_channel("std", std), normalisation=normalisation
-        )
+        model = ModelConfig.from_keywords(mean, std, normalisation)
         self._source = ValidationSource(
             loader,
             None if band is None else Band.parse(band),

@@ -38,7 +38,9 @@ def listed(augment: Given | Sequence[Given] | None) -> list[Given]:
     """One augmentation, a sequence of them, or names with commas between them, as a list."""
     if isinstance(augment, str):
         return as_list(augment)
-    return list(augment) if isinstance(augment, Sequence) else [augment] if augment else []
+    if isinstance(augment, Sequence):
+        return list(augment)
+    return [] if augment is None else [augment]
 
 
 def checked_name(name: str, role: str) -> str:

@@ -23,7 +23,6 @@ from lightning_freq.errors import InputError
 from lightning_freq.fp32 import disable_tf32
 from lightning_freq.models.config import ModelConfig
 from lightning_freq.models.load import from_checkpoint, weights_file
-from lightning_freq.models.normalisation import per_channel
 from lightning_freq.models.user_code import as_untrusted
 from lightning_freq.spectral import Band, BandFilter, Fill
 from lightning_freq.store.checkpoints import VERSION_KEY, read_torch_file
@@ -105,13 +104,7 @@ class BandModule(LightningModule):
     ) -> None:
         super().__init__()
         self.recipe = recipe_from(recipe)
-        config = ModelConfig(
-            pretrained=pretrained,
-            mean=per_channel("mean", mean),
-            std=per_channel("std", std),
-            normalisation=normalisation,
-            fill=per_channel("fill", fill),
-        )
+        config = ModelConfig.from_keywords(mean, std, normalisation, fill, pretrained=pretrained)
         self._arguments = ClassifierArguments(model, config, band, num_classes, size)
         self.classifier = self._arguments.build()
         self.loader_batches = LoaderBatches(

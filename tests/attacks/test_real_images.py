@@ -4,9 +4,9 @@ import torch
 import torchattacks
 
 from lightning_freq import APGD, FPGD, StrictPGD
-from lightning_freq.commands.inputs import crop_for
 from lightning_freq.data.classes import imagenet_classes
 from lightning_freq.data.decode import decode
+from lightning_freq.data.transforms import CenterCrop
 from lightning_freq.models.optimise import frozen_copy
 from tests import reference
 
@@ -21,7 +21,7 @@ def model(resnet18):
 @pytest.fixture(scope="module")
 def every_fifth(real_data, resnet18):
     files = sorted((real_data / "imagenet-val-500").glob("n*/*"))[::5]
-    images = torch.stack([crop_for(resnet18.spec)(decode(file, file)) for file in files]) / 255
+    images = torch.stack([CenterCrop.of(resnet18.spec)(decode(file, file)) for file in files]) / 255
     return images, torch.tensor([imagenet_classes().index(file.parent.name) for file in files])
 
 

@@ -185,7 +185,8 @@ def is_right_or_refused(seed):
         return False
     present = draw.labels.unique()
     for band, logits in draw.plain_loop(network).items():
-        rows = found.under(band)
+        rows = found.records.frame().set_index("image")
+        rows = rows[rows["band"] == band]
         assert sorted(rows.index) == sorted(ids), seed
         rows = rows.loc[ids]
         assert rows["label"].tolist() == draw.labels.tolist(), seed

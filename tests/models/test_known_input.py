@@ -15,7 +15,7 @@ from timm.models._hub import save_for_hf
 from torch import nn
 
 from lightning_freq import InputError, analyze, evaluate, load_classifier, load_config
-from lightning_freq.commands.inputs import crop_for
+from lightning_freq.data.transforms import CenterCrop
 from lightning_freq.models.config import ModelConfig
 from lightning_freq.models.load import classifier_to_train
 from tests.models.networks import UNCHANGED, images, own_network, pasted
@@ -170,7 +170,7 @@ def photo():
 def input_of_backbone(classifier):
     seen = []
     classifier.backbone.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
-    classifier(crop_for(classifier.spec)(photo())[None] / 255)
+    classifier(CenterCrop.of(classifier.spec)(photo())[None] / 255)
     return seen[0][0]
 
 

@@ -11,7 +11,7 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from lightning_freq import FPGD, InputError, load_classifier
-from lightning_freq.commands.inputs import crop_for
+from lightning_freq.data.transforms import CenterCrop
 from lightning_freq.models.classifier import Classifier
 from lightning_freq.models.config import ModelConfig
 from lightning_freq.models.load import classifier_to_train, from_checkpoint
@@ -102,7 +102,7 @@ def test_a_transformers_model_is_preprocessed_as_its_processor_does():
     original, processor = save_vit(), transformers.ViTImageProcessor.from_pretrained("vit")
     image = Image.effect_mandelbrot((70, 45), (-2, -1, 1, 1), 50).convert("RGB")
     model = load_classifier("transformers:vit")
-    ours = model(crop_for(model.spec)(image)[None] / 255)
+    ours = model(CenterCrop.of(model.spec)(image)[None] / 255)
     theirs = original(**processor(image, return_tensors="pt")).logits
     torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=0)
 
@@ -143,7 +143,7 @@ def test_torchvisions_weights_give_its_own_logits_and_preprocessing(monkeypatch)
     torch.save(original.state_dict(), Path("hub/checkpoints") / Path(published.url).name)
     image = Image.effect_mandelbrot((300, 280), (-2, -1, 1, 1), 50).convert("RGB")
     model = load_classifier(f"torchvision:{name}")
-    ours = model(crop_for(model.spec)(image)[None] / 255)
+    ours = model(CenterCrop.of(model.spec)(image)[None] / 255)
     torch.testing.assert_close(
         ours, original(published.transforms()(image)[None]), atol=1e-3, rtol=0
     )

@@ -1,6 +1,5 @@
 """The request for each class's dominant-frequency map, and the filter through one such map."""
 
-import io
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -11,6 +10,7 @@ from torch import Tensor
 from lightning_freq.errors import MAX_IMAGES, InputError, check_range
 from lightning_freq.evaluation.perturbation_input import PerturbationInput
 from lightning_freq.evaluation.perturbations.base import Perturbation, Perturbed
+from lightning_freq.report.pictures import png_bytes
 from lightning_freq.spectral import Band, BandFilter, Fill
 
 _EXAMPLE_SIDE = 128
@@ -86,6 +86,4 @@ def _side_by_side(image: Tensor, filtered: Tensor) -> bytes:
         levels = (colours.clamp(0, 1) * 255).round().byte().permute(1, 2, 0).contiguous()
         sheet.paste(Image.fromarray(levels.cpu().numpy()), (place * width, 0))
     sheet.thumbnail((2 * _EXAMPLE_SIDE, _EXAMPLE_SIDE))
-    file = io.BytesIO()
-    sheet.save(file, "PNG")
-    return file.getvalue()
+    return png_bytes(sheet)

@@ -1,6 +1,5 @@
 """Rates through each class's dominant-frequency map, beside their controls, and the verdict."""
 
-import base64
 import io
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -12,7 +11,8 @@ from PIL import Image
 
 from lightning_freq.errors import quoted
 from lightning_freq.report import charts
-from lightning_freq.report.page import Figure, Finding
+from lightning_freq.report.page import Figure, Finding, data_url
+from lightning_freq.report.pictures import png_bytes
 from lightning_freq.report.sections.base import Section, seed_by_seed
 from lightning_freq.results.classes import class_names
 from lightning_freq.results.keys import CLEAN
@@ -273,6 +273,4 @@ def _url(picture: Image.Image) -> str:
     enlarged = picture.resize(
         (scale * picture.width, scale * picture.height), Image.Resampling.NEAREST
     )
-    file = io.BytesIO()
-    enlarged.save(file, "PNG")
-    return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+    return data_url("png", png_bytes(enlarged))
