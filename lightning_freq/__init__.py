@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from lightning_freq.commands.compare import compare
     from lightning_freq.commands.evaluate import evaluate
     from lightning_freq.commands.explain import explain
+    from lightning_freq.commands.resume import resume
     from lightning_freq.commands.train import train
     from lightning_freq.config import load_config
     from lightning_freq.data.datamodule import BandDataModule
@@ -56,6 +57,7 @@ _MODULES = {
     "load_classifier": "models.load",
     "load_config": "config",
     "load_run": "report.result",
+    "resume": "commands.resume",
     "train": "commands.train",
 }
 __all__ = [
@@ -83,6 +85,7 @@ __all__ = [
     "load_classifier",
     "load_config",
     "load_run",
+    "resume",
     "train",
 ]
 

@@ -11,8 +11,7 @@ import torch
 from lightning.pytorch import Callback
 from torch import nn
 
-from lightning_freq import BandModule, InputError, evaluate, load_config, train
-from lightning_freq.commands.resume import resume
+from lightning_freq import BandModule, InputError, evaluate, load_config, resume, train
 from lightning_freq.errors import RunError
 from lightning_freq.store.run_folder import RunFolder
 from tests import forked, tiny
