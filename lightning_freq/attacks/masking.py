@@ -1,6 +1,6 @@
 """Gradients that hide part of a model: passing them through rounding, and finding other gaps."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,9 +13,9 @@ from lightning_freq.attacks.result import Task
 from lightning_freq.attacks.rivals import leads_of, probe
 from lightning_freq.spectral import Band, keep_band
 
-GRADIENT_CHECKS = 2
-"""The probes of `hides_gradient`. Each costs one forward pass and two gradients."""
-
+_PROBES = 2
+# The points at which a gradient is taken along a probe: for every image, and for those in doubt.
+_FEW_POINTS, _MANY_POINTS = 2, 32
 _ROUNDINGS = ("round", "floor", "ceil", "trunc", "fix")
 _DIVISIONS = ("div", "divide", "floor_divide", "__floordiv__")
 # What a gradient must fail to explain: this share of its own length, this many times its change
@@ -72,12 +72,31 @@ def can_check_gradient(model: nn.Module, device: torch.device) -> bool:
     return not (isinstance(model, EOTModel) or is_half or is_autocast)
 
 
-def hides_gradient(task: Task, band: Band) -> Tensor:
-    """For each image, whether noise in the band moves the model in ways that its gradient lacks.
+class GradientCheck(NamedTuple):
+    hides: Tensor
+    """For each image, whether noise in the band moves the model in ways that its gradient lacks."""
+    forward_passes: Tensor
+    backward_passes: Tensor
 
-    Along a probe, the runner-up's lead must change by the integral of its gradient. A branch
-    behind `detach`, or behind a cast to integers, changes the lead and adds no gradient.
+
+def check_gradient(task: Task, band: Band) -> GradientCheck:
+    """Along a probe, the runner-up's lead must change by the integral of its gradient.
+
+    A branch behind `detach`, or behind a cast to integers, changes the lead and adds no gradient.
+    A sound network can be too rough for two points to give that integral, so an image that fails
+    with those is tried again with many.
     """
+    hides = torch.ones_like(task.labels, dtype=torch.bool)
+    forward, backward = torch.zeros_like(task.labels), torch.zeros_like(task.labels)
+    for points in (_FEW_POINTS, _MANY_POINTS):
+        if len(rows := hides.nonzero()[:, 0]):
+            hides[rows] = _is_unexplained(task.take(rows), band, points)
+            forward[rows] += 1 + _PROBES * (points + 1)
+            backward[rows] += _PROBES * points
+    return GradientCheck(hides, forward, backward)
+
+
+def _is_unexplained(task: Task, band: Band, points: int) -> Tensor:
     model = task.model
     if isinstance(model, _PastRounding):
         model = _PastRounding(model.model, skipped=True)
@@ -92,9 +111,13 @@ def hides_gradient(task: Task, band: Band) -> Tensor:
             return keep_band(input_gradient(leads, x), band)
 
     unexplained, allowed = torch.zeros_like(logits[:, 0]), torch.zeros_like(logits[:, 0])
-    for number in range(GRADIENT_CHECKS):
+    for number in range(_PROBES):
         noise = probe(task, band, number)
-        first, second = (slope(task.clean + share * noise) for share in (0.25, 0.75))
+        # The mean gradient over each half of the probe, by the midpoint rule.
+        first, second = torch.zeros_like(noise), torch.zeros_like(noise)
+        for point in range(points):
+            half = first if 2 * point < points else second
+            half += slope(task.clean + (point + 0.5) / points * noise) * (2 / points)
         moved = _unrounded(model, task.clean + noise) - logits
         mean = (first + second) / 2
         unexplained += (lead(moved, task.labels, rivals) - (mean * noise).sum((1, 2, 3))).square()

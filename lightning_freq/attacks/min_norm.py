@@ -12,9 +12,8 @@ from lightning_freq.attacks.checks import audit
 from lightning_freq.attacks.forward import for_searching, predict
 from lightning_freq.attacks.losses import is_wrong, lead, margin
 from lightning_freq.attacks.masking import (
-    GRADIENT_CHECKS,
     can_check_gradient,
-    hides_gradient,
+    check_gradient,
     past_rounding,
 )
 from lightning_freq.attacks.norms import NORMS, norm_name
@@ -251,9 +250,10 @@ class _Search:
             self._climb(scale, rivals)
         self._bisect()
         if can_check_gradient(task.model, task.clean.device):
-            self.masked |= hides_gradient(task, band)
-            self.forward += 1 + 3 * GRADIENT_CHECKS
-            self.backward += 2 * GRADIENT_CHECKS
+            check = check_gradient(task, band)
+            self.masked |= check.hides
+            self.forward += check.forward_passes
+            self.backward += check.backward_passes
 
     def write_to(self, result: DistanceResult, rows: Tensor) -> None:
         distance = self._sizes(self.images).flatten().where(self.crossed, torch.inf)

@@ -17,9 +17,8 @@ from lightning_freq.attacks.checks import EOTModel, audit
 from lightning_freq.attacks.forward import for_searching, predict
 from lightning_freq.attacks.losses import is_wrong, lead, margin
 from lightning_freq.attacks.masking import (
-    GRADIENT_CHECKS,
     can_check_gradient,
-    hides_gradient,
+    check_gradient,
     past_rounding,
 )
 from lightning_freq.attacks.pgd import StrictPGD
@@ -208,11 +207,11 @@ class _Cascade:
         rows = self._standing().nonzero()[:, 0]
         if can_check_gradient(self.model, self.clean.device):
             for part in self.task.in_parts(len(rows)):
-                self.hides[rows[part]] = hides_gradient(
-                    self.task.take(rows[part]), self.attack.band
-                )
-            self.forward[rows] += 1 + 3 * GRADIENT_CHECKS
-            self.backward[rows] += 2 * GRADIENT_CHECKS
+                own = rows[part]
+                check = check_gradient(self.task.take(own), self.attack.band)
+                self.hides[own] = check.hides
+                self.forward[own] += check.forward_passes
+                self.backward[own] += check.backward_passes
 
     def run_strict(self) -> None:
         """With its defaults, so that the cascade is never the weaker of the two."""

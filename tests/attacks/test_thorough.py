@@ -157,6 +157,19 @@ def test_behind_masked_gradients_it_fools_images_and_calls_none_robust(mask, ban
 
 
 @pytest.mark.usefixtures("few_queries")
+@pytest.mark.parametrize("attack", [ThoroughAttack(eps=1e-6), MinNormAttack(norm="l2")], ids=str)
+def test_a_rough_model_with_true_gradients_is_not_taken_for_masked(attack):
+    """On a flat image it reacts to the faintest noise, as a pretrained MobileNet can."""
+
+    def logits(x):
+        texture = torch.tanh((1000 * (x - 0.5)).square()).mean((1, 2, 3))
+        return torch.stack([0.8 - x[:, 0].mean((1, 2)), 0.1 * texture], 1)
+
+    images, labels = torch.full((8, 3, 32, 32), 0.5), torch.zeros(8, dtype=torch.long)
+    assert not attack.run(Apply(logits), images, labels, seeds=range(8)).masked.any()
+
+
+@pytest.mark.usefixtures("few_queries")
 def test_a_masked_model_is_refused_unless_every_image_is_fooled():
     model = nn.Sequential(Apply(MASKS["integers"]), linear(8, 3))
     images, labels = mid_grey(model, 8)
