@@ -170,6 +170,8 @@ def _number(column: str, log: Sequence[str] = (), **axis: Any) -> dict[str, Any]
     scale: dict[str, Any] = {"domain": [0, 1]} if column == "top1" else {"zero": column != "epoch"}
     if column in _FRACTIONS:
         axis["format"] = "~%"
+    if column == "change":
+        axis["labelExpr"] = "format(100 * datum.value, '~f')"
     if column in log:
         scale, axis["tickCount"] = {"type": "log"}, 4
     return {"shorthand": f"{column}:Q", "title": _title(column), "scale": scale, "axis": axis}

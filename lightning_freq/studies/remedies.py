@@ -128,19 +128,26 @@ def _effects_in_words(name: str, rows: pd.DataFrame) -> Iterator[str]:
         yield f"Its model differs from the baseline's {_listed(cited[~is_band])}."
         yield "Add study.seeds=0,1,2."
         return
-    effects = [
-        f"{effect} {_listed(cited[rows['effect'] == effect])}"
-        for effect in ("helped", "hurt")
-        if (rows["effect"] == effect).any()
-    ]
+    is_unclear = rows["effect"] == "unclear"
+    effects = []
+    for effect in ("helped", "hurt"):
+        if len(measures := rows.loc[rows["effect"] == effect, "measure"]):
+            effects.append(f"{effect} {_listed(_with_bands_joined(measures))}")
     # One sentence, since only the first one opens the page.
     yield f'"{name}" {", but ".join(effects) or "neither clearly helped nor clearly hurt"}.'
-    is_unclear = rows["effect"] == "unclear"
-    unclear = list(cited[is_unclear & ~is_band])
-    if len(bands := rows.loc[is_unclear & is_band, "measure"].str.removeprefix(_THROUGH)):
-        unclear.append(_THROUGH + ", ".join(bands))
-    if unclear:
-        yield f"The difference is unclear {_listed(unclear)}."
+    if effects:
+        yield f"It differs from the baseline {_listed(cited[~is_unclear])}."
+    if is_unclear.any():
+        unclear = cited.where(~is_band, rows["measure"])[is_unclear]
+        yield f"The difference is unclear {_listed(_with_bands_joined(unclear))}."
+
+
+def _with_bands_joined(measures: pd.Series) -> list[str]:
+    """With "through lp4 and lp9" in the place of "through lp4" and "through lp9"."""
+    is_band = measures.str.startswith(_THROUGH)
+    if not is_band.any():
+        return list(measures)
+    return [*measures[~is_band], _THROUGH + _listed(measures[is_band].str.removeprefix(_THROUGH))]
 
 
 def _listed(texts: Sequence[str] | pd.Series) -> str:

@@ -34,8 +34,10 @@ def test_each_idea_is_told_where_it_helped_and_where_it_hurt():
     mine, apr = found["summary-1"], found["summary-2"]
     assert mine.numbers["change"].tolist() == pytest.approx([-0.1, 0, 0.2])
     assert mine.numbers["effect"].tolist() == ["hurt", "unclear", "helped"]
-    assert mine.finding.startswith('"mine" helped through lp30 (+20.0 [')
-    assert ", but hurt on clean images (-10.0 [" in Finding(mine.finding, "", "").headline
+    headline = Finding(mine.finding, "", "").headline
+    assert headline == '"mine" helped through lp30, but hurt on clean images.'
+    assert "on clean images (-10.0 [" in mine.finding
+    assert "through lp30 (+20.0 [" in mine.finding
     assert apr.finding.startswith('"apr" neither clearly helped nor clearly hurt.')
     assert "all 6 comparisons" in found["gains"].finding
 
