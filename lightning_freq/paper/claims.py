@@ -151,26 +151,42 @@ def _numbers(row: Row) -> dict[str, Any]:
 
 
 def _finding(statement: str, rows: Sequence[Row]) -> str:
-    """Each statistic's estimate, or its least and its greatest."""
+    """The first statistic of each kind in one sentence, and then what that leaves out."""
     alike = defaultdict(list)
     for row in rows:
         if row.is_measured and row.kind in _IN_FINDINGS:
             alike[row.kind, row.statistic].append(row)
     if not alike:
         return ""
-    parts = []
+    # Only the first sentence opens a page, and the control may point the other way.
+    opening: dict[str, str] = {}
+    details = []
     for (kind, statistic), own in alike.items():
         own.sort(key=lambda row: row.estimate.value)
-        least, greatest = _cited(own[0]), _cited(own[-1])
-        span = f"is {least}" if len(own) == 1 else f"runs from {least} to {greatest}"
-        parts.append(f"{_IN_FINDINGS[kind]} ({statistic}) {span}.")
+        name, least, greatest = f"{_IN_FINDINGS[kind]} ({statistic})", own[0], own[-1]
+        if len(own) > 1:
+            opening.setdefault(kind, f"{name} is {_span(least, greatest)}")
+            details.append(f"{name} runs from {_cited(least)} to {_cited(greatest)}.")
+        elif kind in opening:
+            details.append(f"{name} is {_cited(least)}.")
+        else:
+            opening[kind] = f"{name} is {_cited(least)}"
+    if CONTROLLED not in opening:
+        details.append("there is no controlled estimate, and the table says why.")
     # Quoted, and with an estimate in its sentence, so that nobody takes the claim for a finding.
-    sentences = [f"For “{statement}”, {parts[0]}", *(one[0].upper() + one[1:] for one in parts[1:])]
-    if not any(kind == CONTROLLED for kind, _ in alike):
-        sentences.append("There is no controlled estimate, and the table says why.")
-    return " ".join(sentences)
+    first = f"For “{statement}”, {', and '.join(opening.values())}."
+    return " ".join([first, *(text[0].upper() + text[1:] for text in details)])
+
+
+def _span(least: Row, greatest: Row) -> str:
+    factor, pattern = _UNITS[least.unit]
+    low, high = (format(factor * row.estimate.value, pattern) for row in (least, greatest))
+    return f"{low} to {high}{_unit(least)}"
+
+
+def _unit(row: Row) -> str:
+    return {"r": "", "%": "%"}.get(row.unit, f" {row.unit}")
 
 
 def _cited(row: Row) -> str:
-    unit = "" if row.unit == "r" else f" {row.unit}"
-    return f"{_text(row)}{unit} for {', '.join(filter(None, [row.run, row.case]))}"
+    return f"{_text(row)}{_unit(row)} for {', '.join(filter(None, [row.run, row.case]))}"

@@ -5,8 +5,10 @@ import pytest
 
 from lightning_freq import load_run
 from lightning_freq.config import build
-from lightning_freq.paper import attacks, retraining, robustness, sweep
+from lightning_freq.paper import attacks, claims, retraining, robustness, sweep
 from lightning_freq.parsing import from_argument
+from lightning_freq.report.page import Finding
+from lightning_freq.results.statistics import Estimate
 from lightning_freq.studies.definition import load_study
 from tests import tiny
 from tests.paper.made_up import blank, claim, covers, estimate, estimates, run, seeds
@@ -242,3 +244,17 @@ def test_a_periodic_ring_has_its_rows_in_the_claims():
     figures = list(retraining.draw({"matrix": runs, "attack": runs}))
     assert estimate(claim(figures, "1"), "controlled")["value"] == pytest.approx(0.5)
     assert estimate(claim(figures, "retrained"), "paper's")["value"] == pytest.approx(-0.3)
+
+
+def test_a_claims_headline_sets_the_control_beside_the_papers_statistic():
+    def row(run, kind, value):
+        estimate = Estimate(value, value - 0.05, value + 0.05)
+        return claims.Row(run, kind, f"{kind} gap", estimate=estimate, unit="points")
+
+    rows = [row("a", "paper's", -0.2), row("b", "paper's", -0.3), row("a", "controlled", 0.1)]
+    finding = Finding(claims._finding("Claim 1. Low rings harm", rows), "", "")
+    assert finding.headline == (
+        "For “Claim 1. Low rings harm”, the paper's statistic (paper's gap) is -30.0 to -20.0 "
+        "points, and the controlled statistic (controlled gap) is +10.0 [+5.0, +15.0] points for a."
+    )
+    assert "runs from -30.0 [-35.0, -25.0] points for b" in finding.text
