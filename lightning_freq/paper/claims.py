@@ -165,7 +165,7 @@ def _finding(statement: str, rows: Sequence[Row]) -> str:
         own.sort(key=lambda row: row.estimate.value)
         name, least, greatest = f"{_IN_FINDINGS[kind]} ({statistic})", own[0], own[-1]
         if len(own) > 1:
-            opening.setdefault(kind, f"{name} is {_span(least, greatest)}")
+            opening.setdefault(kind, f"{name} is {_text(least)} to {_text(greatest)}{_unit(least)}")
             details.append(f"{name} runs from {_cited(least)} to {_cited(greatest)}.")
         elif kind in opening:
             details.append(f"{name} is {_cited(least)}.")
@@ -176,12 +176,6 @@ def _finding(statement: str, rows: Sequence[Row]) -> str:
     # Quoted, and with an estimate in its sentence, so that nobody takes the claim for a finding.
     first = f"For “{statement}”, {', and '.join(opening.values())}."
     return " ".join([first, *(text[0].upper() + text[1:] for text in details)])
-
-
-def _span(least: Row, greatest: Row) -> str:
-    factor, pattern = _UNITS[least.unit]
-    low, high = (format(factor * row.estimate.value, pattern) for row in (least, greatest))
-    return f"{low} to {high}{_unit(least)}"
 
 
 def _unit(row: Row) -> str:

@@ -254,7 +254,8 @@ def test_a_claims_headline_sets_the_control_beside_the_papers_statistic():
     rows = [row("a", "paper's", -0.2), row("b", "paper's", -0.3), row("a", "controlled", 0.1)]
     finding = Finding(claims._finding("Claim 1. Low rings harm", rows), "", "")
     assert finding.headline == (
-        "For “Claim 1. Low rings harm”, the paper's statistic (paper's gap) is -30.0 to -20.0 "
-        "points, and the controlled statistic (controlled gap) is +10.0 [+5.0, +15.0] points for a."
+        "For “Claim 1. Low rings harm”, the paper's statistic (paper's gap) is "
+        "-30.0 [-35.0, -25.0] to -20.0 [-25.0, -15.0] points, and the controlled statistic "
+        "(controlled gap) is +10.0 [+5.0, +15.0] points for a."
     )
     assert "runs from -30.0 [-35.0, -25.0] points for b" in finding.text
