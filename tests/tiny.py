@@ -92,3 +92,9 @@ def labelled(model, count=8, size=16, seed=0):
     generator = torch.Generator().manual_seed(seed)
     images = (torch.rand(count, 3, size, size, generator=generator) * 1.2 - 0.1).clamp(0, 1)
     return images, model(images).argmax(1)
+
+
+def records_of(result, band, attack="none"):
+    """A result's records under one condition, indexed by image."""
+    frame = result.records.frame().set_index("image")
+    return frame[(frame["band"] == band) & (frame["attack"] == attack)]

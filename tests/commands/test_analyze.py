@@ -40,7 +40,7 @@ LAST = LEVELS.permute(0, 2, 3, 1).numpy()
 
 
 def confidence(result, band="full"):
-    rows = result.under(band)
+    rows = tiny.records_of(result, band)
     return torch.tensor(rows.loc[sorted(rows.index, key=int), "confidence"].to_numpy())
 
 
@@ -87,7 +87,8 @@ def test_grey_images_reach_a_grey_or_a_colour_model_from_arrays_and_folders(chan
     for data in ((grey, labels), "digits", Path("digits.npz")):
         found = analyze(model, data, "hp3", mean=0.2, std=0.3)
         expected = model(high_passed(inputs, 3)).softmax(1).amax(1).tolist()
-        assert sorted(found.under("hp3")["confidence"]) == pytest.approx(sorted(expected), abs=1e-5)
+        confidence = tiny.records_of(found, "hp3")["confidence"]
+        assert sorted(confidence) == pytest.approx(sorted(expected), abs=1e-5)
 
 
 def test_an_attack_is_one_more_argument_in_any_of_its_forms():

@@ -25,7 +25,9 @@ def test_a_classifier_has_its_images_read_as_in_its_training(trained):
     classifier = load_classifier(trained)
     classifier.source = None
     classifier.spec = replace(classifier.spec, reading={"bit_depth": 12, "quantise": True})
-    narrow, wide = (analyze(classifier, file, "lp10").under("lp10") for file in ("8.npz", "12.npz"))
+    narrow, wide = (
+        tiny.records_of(analyze(classifier, file, "lp10"), "lp10") for file in ("8.npz", "12.npz")
+    )
     assert wide["confidence"].tolist() == narrow["confidence"].tolist()
 
 

@@ -133,8 +133,8 @@ def test_attacked_images_are_saved_without_loss_also_over_an_interruption(traine
             evaluate(load_config(*settings, *more))
     evaluate(load_config(*settings, *more))
     (folder,) = (one for one in load_run("run").folder.attacked.iterdir() if one.is_dir())
-    records = load_run("run").records.frame().query("band == 'lp10' and attack == 'fpgd'")
-    records = records.set_index("image").loc[pd.read_csv(folder / "ids.csv")["image"]]
+    records = tiny.records_of(load_run("run"), "lp10", "fpgd")
+    records = records.loc[pd.read_csv(folder / "ids.csv")["image"]]
     logits = load_classifier(trained)(torch.from_numpy(np.load(folder / "images.npy")))
     assert len(records) == 12
     assert logits.argmax(1).tolist() == records["prediction"].tolist()

@@ -185,8 +185,7 @@ def is_right_or_refused(seed):
         return False
     present = draw.labels.unique()
     for band, logits in draw.plain_loop(network).items():
-        rows = found.records.frame().set_index("image")
-        rows = rows[rows["band"] == band]
+        rows = tiny.records_of(found, band)
         assert sorted(rows.index) == sorted(ids), seed
         rows = rows.loc[ids]
         assert rows["label"].tolist() == draw.labels.tolist(), seed

@@ -8,6 +8,7 @@ from lightning_freq.attacks import BLACK_BOX_METHODS
 from lightning_freq.report.report import result_page, side_by_side
 from lightning_freq.results.keys import BLACK_BOX
 from lightning_freq.results.run import pooled
+from tests import tiny
 from tests.results.made_up import first, rows, run
 
 BOUNDED = ["fpgd", "apgd", "square"]
@@ -36,7 +37,7 @@ def test_a_masked_attack_keeps_its_row_and_has_no_figure():
     for table in (found.budgets, found.stages, found.epochs, found.classes):
         assert "fpgd" not in {*table["attack"]}
     assert found.correct(found.key("full", "fpgd")).empty
-    assert found.under("full", "fpgd").empty
+    assert tiny.records_of(found, "full", "fpgd")["rank"].isna().all()
     page = result_page(found)
     assert [finding.topic for finding in page.findings] == ["accuracy"]
     assert "budget" not in {figure.name for figure in page.figures}
