@@ -37,7 +37,9 @@ def test_a_masked_attack_keeps_its_row_and_has_no_figure():
     for table in (found.budgets, found.stages, found.epochs, found.classes):
         assert "fpgd" not in {*table["attack"]}
     assert found.correct(found.key("full", "fpgd")).empty
-    assert tiny.records_of(found, "full", "fpgd")["rank"].isna().all()
+    ranks = tiny.records_of(found, "full", "fpgd")["rank"]
+    assert not ranks.empty
+    assert ranks.isna().all()
     page = result_page(found)
     assert [finding.topic for finding in page.findings] == ["accuracy"]
     assert "budget" not in {figure.name for figure in page.figures}
