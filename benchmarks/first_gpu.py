@@ -14,7 +14,7 @@ from xml.etree import ElementTree
 import torch
 
 from benchmarks.rows import Row, markdown
-from lightning_freq.distributed.gpus import check_gpu, choose_accelerator
+from lightning_freq.distributed.launch import check_gpu, choose_accelerator
 from lightning_freq.errors import InputError
 
 _CHECKOUT = Path(__file__).parents[1]

@@ -34,7 +34,7 @@ from lightning_freq.store.records import SCHEMA, RecordInfo, Records, concatenat
 from lightning_freq.store.run_folder import RunFolder
 from lightning_freq.studies.definition import load_study
 from lightning_freq.studies.manifest import note_accepted, write_manifest
-from lightning_freq.studies.summary import study_page
+from lightning_freq.studies.report import study_page
 
 
 def write_links(root: Path, count: int) -> None:

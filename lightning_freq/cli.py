@@ -115,7 +115,7 @@ def _status(arguments: argparse.Namespace) -> None:
 
 
 def _report(arguments: argparse.Namespace) -> None:
-    from lightning_freq.studies.summary import redraw
+    from lightning_freq.studies.report import redraw
 
     print(f"Report: {redraw(arguments.folder.expanduser(), export=arguments.export)}")
 

@@ -7,7 +7,7 @@ from lightning_freq.attacks.black_box import DEFAULT_QUERIES, BlackBoxAttack, Fo
 from lightning_freq.attacks.checks import Audit
 from lightning_freq.attacks.min_norm import MinNormAttack
 from lightning_freq.attacks.pgd import APGD, FPGD, FPGDL, StrictPGD
-from lightning_freq.attacks.result import AttackResult
+from lightning_freq.attacks.state import AttackResult
 from lightning_freq.attacks.thorough import ThoroughAttack
 from lightning_freq.spectral import Band
 

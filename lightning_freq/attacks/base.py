@@ -30,8 +30,7 @@ from lightning_freq.attacks.losses import (
 )
 from lightning_freq.attacks.noise import seeds_from_pixels, uniform_noise
 from lightning_freq.attacks.norms import NORMS, Norm, Size, norm_name
-from lightning_freq.attacks.result import NEVER, AttackResult, Task
-from lightning_freq.attacks.state import State, join, regroup, select
+from lightning_freq.attacks.state import NEVER, AttackResult, State, Task, join, regroup, select
 from lightning_freq.errors import InputError, check_choice, check_range, warn
 from lightning_freq.fp32 import disable_tf32
 from lightning_freq.spectral import Band, chunk_size, keep_band

@@ -8,9 +8,8 @@ from torch.overrides import TorchFunctionMode
 
 from lightning_freq.attacks.checks import EOTModel
 from lightning_freq.attacks.forward import input_gradient, logits_of, predict
-from lightning_freq.attacks.losses import lead
-from lightning_freq.attacks.result import Task
-from lightning_freq.attacks.rivals import leads_of, probe
+from lightning_freq.attacks.losses import lead, leads_of, probe
+from lightning_freq.attacks.state import Task
 from lightning_freq.spectral import Band, keep_band
 
 _PROBES = 2

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from lightning_freq.attacks.base import Attack
 from lightning_freq.attacks.checks import audit
 from lightning_freq.attacks.forward import for_searching, predict
-from lightning_freq.attacks.losses import is_wrong, lead, margin
+from lightning_freq.attacks.losses import PROBES, is_wrong, lead, leads_of, margin, reach
 from lightning_freq.attacks.masking import (
     can_check_gradient,
     check_gradient,
@@ -18,9 +18,7 @@ from lightning_freq.attacks.masking import (
 )
 from lightning_freq.attacks.norms import NORMS, norm_name
 from lightning_freq.attacks.projection import MAX_LEAK, long_step, make_feasible, towards_vertex
-from lightning_freq.attacks.result import NEVER, AttackResult, Task
-from lightning_freq.attacks.rivals import PROBES, leads_of, reach
-from lightning_freq.attacks.state import State, at_best, keep_best
+from lightning_freq.attacks.state import NEVER, AttackResult, State, Task, at_best, keep_best
 from lightning_freq.attacks.thorough import Climb
 from lightning_freq.errors import InputError
 from lightning_freq.spectral import FULL, Band

@@ -1,6 +1,6 @@
 """The thorough attack: a cascade that takes the worst case for each image.
 
-A rival's *progress* is the share of its gap (see `rivals.py`) which the best attack so far has
+A rival's *progress* is the share of its gap (see `losses.py`) which the best attack so far has
 closed: at 1 the model is fooled. Neither order nor progress changes when the logits are scaled or
 shifted.
 """
@@ -15,7 +15,7 @@ from lightning_freq.attacks.base import Attack
 from lightning_freq.attacks.black_box import BlackBoxAttack, FourierZOO, Square
 from lightning_freq.attacks.checks import EOTModel, audit
 from lightning_freq.attacks.forward import for_searching, predict
-from lightning_freq.attacks.losses import is_wrong, lead, margin
+from lightning_freq.attacks.losses import PROBES, is_wrong, lead, leads_of, margin, reach
 from lightning_freq.attacks.masking import (
     can_check_gradient,
     check_gradient,
@@ -23,9 +23,7 @@ from lightning_freq.attacks.masking import (
 )
 from lightning_freq.attacks.pgd import StrictPGD
 from lightning_freq.attacks.projection import MAX_LEAK, long_step, make_feasible
-from lightning_freq.attacks.result import NEVER, AttackResult, Task
-from lightning_freq.attacks.rivals import PROBES, leads_of, reach
-from lightning_freq.attacks.state import State, at_best, keep_best
+from lightning_freq.attacks.state import NEVER, AttackResult, State, Task, at_best, keep_best
 from lightning_freq.errors import InputError
 from lightning_freq.spectral import FULL, Band
 

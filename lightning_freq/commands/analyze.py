@@ -23,9 +23,9 @@ from lightning_freq.config import Config
 from lightning_freq.data.batch_source import BatchSource
 from lightning_freq.data.classes import as_wordnet_ids, readable
 from lightning_freq.data.config import DataConfig
+from lightning_freq.data.external.batches import PIXELS, check_inputs, to_pixels
 from lightning_freq.data.external.dataloader import LoaderImages, survey
 from lightning_freq.data.external.dataset import dataset_of, loader_outputs, reader_of
-from lightning_freq.data.external.values import PIXELS, check_inputs, to_pixels
 from lightning_freq.data.head import output_names
 from lightning_freq.distributed import failures, ranks
 from lightning_freq.errors import InputError, capture_warnings, nearest, quoted

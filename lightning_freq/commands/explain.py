@@ -16,10 +16,11 @@ from lightning_freq.attacks.forward import predict
 from lightning_freq.commands.inputs import normalisation_of, prepare_model, unwrapped
 from lightning_freq.config import Config
 from lightning_freq.data.classes import readable
-from lightning_freq.data.external.batches import as_tensor, channels_first
-from lightning_freq.data.external.values import (
+from lightning_freq.data.external.batches import (
     PIXELS,
     ValueRange,
+    as_tensor,
+    channels_first,
     check_inputs,
     to_floats,
     to_pixels,

@@ -18,14 +18,16 @@ from lightning_freq.data.workers import default_workers
 from lightning_freq.distributed import ranks
 from lightning_freq.errors import InputError
 from lightning_freq.models.classifier import (
+    NO_NORMALISATION,
     Classifier,
     ModelSpec,
+    Normalisation,
+    ask_for_normalisation,
     device_of,
     fit_at_size,
 )
 from lightning_freq.models.config import ModelConfig
 from lightning_freq.models.load import load_configured, with_declared_input
-from lightning_freq.models.normalisation import NONE, Normalisation, ask_for_normalisation
 from lightning_freq.models.optimise import copy_of, frozen_copy
 from lightning_freq.training.module import BandModule
 
@@ -47,7 +49,7 @@ def unwrapped(model: nn.Module) -> nn.Module:
         return model.classifier
     # A subclass's own forward takes pixels, and normalises them through its classifier.
     spec = model.classifier.spec
-    return model.classifier.rebuilt(model, spec.with_input(NONE, spec.fill_for()))
+    return model.classifier.rebuilt(model, spec.with_input(NO_NORMALISATION, spec.fill_for()))
 
 
 def normalisation_of(model: nn.Module, config: ModelConfig) -> Normalisation | None:
@@ -73,8 +75,10 @@ def prepare_model(
     if normalisation is None and not pixels:
         raise ask_for_normalisation(name, _published(model))
     placed = model if device_of(model) == device else copy_of(model).to(device)
-    classifier = Classifier.wrap(placed, NONE, device, name=name, band=config.band or "full")
-    spec = classifier.spec.with_input(normalisation or NONE, config.model.fill)
+    classifier = Classifier.wrap(
+        placed, NO_NORMALISATION, device, name=name, band=config.band or "full"
+    )
+    spec = classifier.spec.with_input(normalisation or NO_NORMALISATION, config.model.fill)
     classifier = Classifier(placed, spec, device)
     if config.data.path or config.data.builtin:
         classifier.spec = replace(spec, size=data_size(config))

@@ -16,8 +16,7 @@ from lightning_freq.data.checks import refuse_lossy_reading
 from lightning_freq.data.classes import readable
 from lightning_freq.data.config import DataConfig
 from lightning_freq.data.datamodule import DEFAULT_SIZE
-from lightning_freq.data.image_set import ImageSet
-from lightning_freq.data.readers import FileReader
+from lightning_freq.data.image_set import FileReader, ImageSet
 from lightning_freq.data.transforms import CenterCrop, evaluation_crop, small_side
 from lightning_freq.distributed import ranks
 from lightning_freq.errors import InputError

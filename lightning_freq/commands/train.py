@@ -25,10 +25,10 @@ from lightning_freq.commands.lifecycle import (
 )
 from lightning_freq.commands.trainer import RecordSeen, UserParts, make_trainer
 from lightning_freq.config import Config
+from lightning_freq.data.batches import visited
 from lightning_freq.data.checks import highest_radius
 from lightning_freq.data.classes import readable
 from lightning_freq.data.datamodule import DEFAULT_BATCH_SIZE, DEFAULT_SIZE, BandDataModule
-from lightning_freq.data.sampler import visited
 from lightning_freq.data.sources.opening import data_name, native_size
 from lightning_freq.distributed import ranks, signals
 from lightning_freq.distributed.config import accumulation, training_precision

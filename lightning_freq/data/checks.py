@@ -12,8 +12,7 @@ from PIL import Image
 
 from lightning_freq.data.config import DataConfig
 from lightning_freq.data.decode import DamagedImage, Picture, size_of
-from lightning_freq.data.image_set import ImageSet
-from lightning_freq.data.readers import TOP_OF_14_BITS, Survey
+from lightning_freq.data.image_set import TOP_OF_14_BITS, ImageSet, Survey
 from lightning_freq.data.transforms import CenterCrop, small_side
 from lightning_freq.errors import ask, quoted, warn
 

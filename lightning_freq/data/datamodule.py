@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 
 from lightning_freq.data.batches import (
     CroppedImages,
+    EpochSampler,
     Loaded,
     ResidentImages,
     refuse_damage,
@@ -24,13 +25,11 @@ from lightning_freq.data.batches import (
 )
 from lightning_freq.data.config import DataConfig
 from lightning_freq.data.image_set import ImageSet
-from lightning_freq.data.sampler import EpochSampler
 from lightning_freq.data.sources.opening import native_size, training_images
 from lightning_freq.data.transforms import CenterCrop, evaluation_crop, training_crop
 from lightning_freq.data.workers import default_workers, make_loader
 from lightning_freq.errors import InputError, capture_warnings, warn
-from lightning_freq.models.classifier import with_channels
-from lightning_freq.models.normalisation import per_channel
+from lightning_freq.models.classifier import per_channel, with_channels
 from lightning_freq.spectral import IMAGENET_MEAN, Band, BandFilter, Fill, parse_bands
 
 DEFAULT_SIZE = 224

@@ -20,9 +20,14 @@ from lightning_freq.distributed import signals
 from lightning_freq.errors import InputError, warn
 from lightning_freq.evaluation.conditions import Condition
 from lightning_freq.evaluation.images import Images, ImageSource, Others, Pairs
-from lightning_freq.evaluation.perturbation_input import BatchCache, PerturbationInput
 from lightning_freq.evaluation.perturbations.attack import Attacked
-from lightning_freq.evaluation.perturbations.base import Perturbation, Perturbed, sizes
+from lightning_freq.evaluation.perturbations.base import (
+    BatchCache,
+    Perturbation,
+    PerturbationInput,
+    Perturbed,
+    sizes,
+)
 from lightning_freq.evaluation.time_left import Timed
 from lightning_freq.fp32 import disable_tf32
 from lightning_freq.spectral import Fill, chunk_size, radial_energy

@@ -12,8 +12,8 @@ from lightning_freq.data.batch_source import EvaluationBatch
 from lightning_freq.errors import InputError
 from lightning_freq.evaluation.conditions import Condition, attacks_in
 from lightning_freq.evaluation.images import Images, Others
-from lightning_freq.evaluation.perturbation_input import BatchCache, PerturbationInput
 from lightning_freq.evaluation.perturbations import Perturbation
+from lightning_freq.evaluation.perturbations.base import BatchCache, PerturbationInput
 from lightning_freq.report import pictures
 from lightning_freq.spectral import BandFilter, Fill
 

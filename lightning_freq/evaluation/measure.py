@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from lightning_freq.attacks.checks import check_labels
 from lightning_freq.attacks.forward import evaluating
 from lightning_freq.data.batch_source import BatchSource, EvaluationBatch
-from lightning_freq.data.external.passes import seeded
+from lightning_freq.data.external.dataloader import seeded
 from lightning_freq.distributed import ranks, signals
 from lightning_freq.errors import InputError, capture_warnings, legible, warn
 from lightning_freq.evaluation.checks import with_chance_warning, without_false_robustness

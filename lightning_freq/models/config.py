@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from lightning_freq.effects import ByContent, NoEffect, TrainingOnly
 from lightning_freq.errors import InputError, check_choice, check_range
-from lightning_freq.models.normalisation import IMAGENET, NONE, Normalisation, per_channel
+from lightning_freq.models.classifier import IMAGENET, NO_NORMALISATION, Normalisation, per_channel
 
 _NORMALISATIONS = ("none", "imagenet", "published")
 
@@ -79,7 +79,7 @@ class ModelConfig:
                 )
             return published
         if self.normalisation is not None:
-            return NONE if self.normalisation == "none" else IMAGENET
+            return NO_NORMALISATION if self.normalisation == "none" else IMAGENET
         if recorded is not None:
             return Normalisation(tuple(self.mean or recorded.mean), tuple(self.std or recorded.std))
         if self.mean and self.std:

@@ -11,29 +11,27 @@ from torch import nn
 
 from lightning_freq.errors import InputError, ask, warn
 from lightning_freq.models.classifier import (
+    IMAGENET,
     RECIPE_CROP_PCT,
     RECIPE_SIZE,
     Classifier,
     ModelSpec,
+    Normalisation,
+    ask_for_normalisation,
     count_outputs,
+    per_channel,
     probe_images,
 )
 from lightning_freq.models.config import ModelConfig
-from lightning_freq.models.normalisation import (
-    IMAGENET,
-    Normalisation,
-    ask_for_normalisation,
-    per_channel,
-)
 from lightning_freq.models.providers.base import Loader, Options, as_grey
 from lightning_freq.models.providers.registry import loader_for
 from lightning_freq.models.providers.timm import Timm, is_timm_name
 from lightning_freq.models.user_code import as_untrusted, is_code
-from lightning_freq.models.weight_files import read_weight_file
 from lightning_freq.models.weights import (
     choose_weights,
     fitted,
     load_weights,
+    read_weight_file,
     recorded_normalisation,
     tensors_of,
     unwrapped,

@@ -4,11 +4,12 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import pandas as pd
 
-from lightning_freq.paper.claims import CONTROLLED, PAPERS, Row, claim
-from lightning_freq.paper.distances import BY_DISTANCE, by_distance
-from lightning_freq.paper.equal_accuracy import AT_EQUAL_ACCURACY, Side, compared
-from lightning_freq.paper.outcomes import (
+from lightning_freq.paper.claims import (
+    CONTROLLED,
+    PAPERS,
+    Row,
     bins,
+    claim,
     mean,
     named,
     names,
@@ -17,9 +18,16 @@ from lightning_freq.paper.outcomes import (
     right_through,
     right_under,
 )
+from lightning_freq.paper.under_attack import (
+    AT_EQUAL_ACCURACY,
+    BY_DISTANCE,
+    Side,
+    by_distance,
+    compared,
+)
 from lightning_freq.report import charts
-from lightning_freq.report.one_run import examples
 from lightning_freq.report.page import Figure
+from lightning_freq.report.report import examples
 from lightning_freq.report.sections.attacks import STAR_NOTE, attack_matrices, budget_curves
 from lightning_freq.results.aggregate import TOP1
 from lightning_freq.results.keys import (

@@ -7,8 +7,13 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from lightning_freq.paper.claims import CONTROLLED, PAPERS, PLACEBO, UNCONTROLLED, Row, claim
-from lightning_freq.paper.outcomes import (
+from lightning_freq.paper.claims import (
+    CONTROLLED,
+    PAPERS,
+    PLACEBO,
+    UNCONTROLLED,
+    Row,
+    claim,
     clean_column,
     named,
     names,

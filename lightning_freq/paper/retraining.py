@@ -6,12 +6,14 @@ import pandas as pd
 from scipy import stats
 
 from lightning_freq.errors import quoted
-from lightning_freq.paper.claims import CONTROLLED, PAPERS, Row, claim, data_beside_the_papers
-from lightning_freq.paper.distances import BY_DISTANCE, by_distance
-from lightning_freq.paper.equal_accuracy import AT_EQUAL_ACCURACY, Side, compared
-from lightning_freq.paper.outcomes import (
+from lightning_freq.paper.claims import (
+    CONTROLLED,
     MIN_CLASS_IMAGES,
+    PAPERS,
+    Row,
+    claim,
     clean_column,
+    data_beside_the_papers,
     has_column,
     mean,
     named,
@@ -21,12 +23,18 @@ from lightning_freq.paper.outcomes import (
     right_under,
     standard_model,
 )
+from lightning_freq.paper.under_attack import (
+    AT_EQUAL_ACCURACY,
+    BY_DISTANCE,
+    Side,
+    by_distance,
+    compared,
+)
 from lightning_freq.report import charts
 from lightning_freq.report.findings import border_share
 from lightning_freq.report.page import Figure
 from lightning_freq.report.tables import accuracy_grid
-from lightning_freq.results.aggregate import TOP1
-from lightning_freq.results.classes import COLLAPSED
+from lightning_freq.results.aggregate import COLLAPSED, TOP1
 from lightning_freq.results.keys import CLEAN, Key, band_order, budget_name
 from lightning_freq.results.run import Run, stacked
 from lightning_freq.results.statistics import LEVEL, Estimate, proportion

@@ -5,8 +5,7 @@ from functools import partial
 
 import pandas as pd
 
-from lightning_freq.paper.claims import CONTROLLED, Row, claim
-from lightning_freq.paper.outcomes import named, names, only_guesses
+from lightning_freq.paper.claims import CONTROLLED, Row, claim, named, names, only_guesses
 from lightning_freq.report import charts
 from lightning_freq.report.page import Figure
 from lightning_freq.report.sections.bands import gradient_curves

@@ -6,10 +6,14 @@ from functools import partial
 import pandas as pd
 
 from lightning_freq.paper import conflicts
-from lightning_freq.paper.claims import CONTROLLED, PAPERS, Row, claim, data_beside_the_papers
-from lightning_freq.paper.outcomes import (
+from lightning_freq.paper.claims import (
+    CONTROLLED,
     MIN_CLASS_IMAGES,
+    PAPERS,
+    Row,
     bins,
+    claim,
+    data_beside_the_papers,
     mean,
     named,
     names,
@@ -22,7 +26,7 @@ from lightning_freq.report.sections.bands import filtered_accuracy, radius_curve
 from lightning_freq.report.sections.base import seed_by_seed
 from lightning_freq.report.sections.mixtures import two_image_figures
 from lightning_freq.report.tables import accuracy_grid, per_cent, with_interval
-from lightning_freq.results.classes import COLLAPSED, class_names, daggers
+from lightning_freq.results.aggregate import COLLAPSED, class_names, daggers
 from lightning_freq.results.keys import CLEAN
 from lightning_freq.results.run import Run, stacked
 from lightning_freq.spectral import Band

@@ -1,11 +1,10 @@
 """Bands, the filter and spectra. Radii are in cycles per image."""
 
 from lightning_freq.spectral.array_mask import ArrayMask
-from lightning_freq.spectral.band import Band
+from lightning_freq.spectral.band import Band, parse_bands, without_files
 from lightning_freq.spectral.energy import leak, log_spectrum, radial_energy
 from lightning_freq.spectral.filter import IMAGENET_MEAN, BandFilter, Fill, chunk_size, keep_band
 from lightning_freq.spectral.masks import FULL
-from lightning_freq.spectral.names import parse_bands, without_files
 
 __all__ = [
     "FULL",

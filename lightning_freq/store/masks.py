@@ -12,8 +12,7 @@ from torch import Tensor
 from lightning_freq.errors import InputError
 from lightning_freq.parsing import Setting
 from lightning_freq.spectral.array_mask import NAME, ArrayMask, names_by_path
-from lightning_freq.spectral.band import FILE_ENDING
-from lightning_freq.spectral.names import without_files
+from lightning_freq.spectral.band import FILE_ENDING, without_files
 from lightning_freq.store.files import read_json, replacing, write_json
 
 _FOLDER, _ORIGINS = "masks", "origins.json"

@@ -9,10 +9,9 @@ from torch import nn
 from lightning_freq.data.datamodule import DEFAULT_SIZE, BandDataModule
 from lightning_freq.data.transforms import CenterCrop
 from lightning_freq.errors import InputError
-from lightning_freq.models.classifier import Classifier, ModelSpec, fit_at_size
+from lightning_freq.models.classifier import NO_NORMALISATION, Classifier, ModelSpec, fit_at_size
 from lightning_freq.models.config import ModelConfig
 from lightning_freq.models.load import classifier_to_train, with_declared_input
-from lightning_freq.models.normalisation import NONE
 from lightning_freq.spectral import Band
 
 _DEFAULT_CLASSES = 1000
@@ -55,7 +54,7 @@ class ClassifierArguments:
             # It takes what its Trainer feeds it. Its outputs are known once it meets data.
             return Classifier.wrap(
                 self.model,
-                self.config.declared_normalisation() or NONE,
+                self.config.declared_normalisation() or NO_NORMALISATION,
                 outputs=self.num_classes or 0,
                 size=size,
                 crop_pct=1.0,

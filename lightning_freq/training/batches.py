@@ -6,11 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_freq.data.external.values import NORMALISED, ValueRange, check_inputs
+from lightning_freq.data.external.batches import NORMALISED, ValueRange, check_inputs
 from lightning_freq.errors import InputError
 from lightning_freq.fp32 import disable_tf32
-from lightning_freq.models.classifier import Classifier, fit_to, with_channels
-from lightning_freq.models.normalisation import NONE, Normalisation, ask_for_normalisation
+from lightning_freq.models.classifier import (
+    NO_NORMALISATION,
+    Classifier,
+    Normalisation,
+    ask_for_normalisation,
+    fit_to,
+    with_channels,
+)
 
 
 class LoaderBatches:
@@ -85,7 +91,9 @@ class LoaderBatches:
         except InputError:
             if not values.ends.isfinite().all():
                 raise
-            raise values.unknown(None if normalisation == NONE else normalisation) from None
+            raise values.unknown(
+                None if normalisation == NO_NORMALISATION else normalisation
+            ) from None
 
 
 def labels_of(batch: Any) -> Tensor:

@@ -7,25 +7,25 @@ from os import PathLike, fspath
 from typing import Any
 
 import pandas as pd
+import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from PIL import Image
 
 from lightning_freq.data.batch_source import BatchSource
-from lightning_freq.data.external.values import check_inputs
+from lightning_freq.data.external.batches import check_inputs
 from lightning_freq.distributed import ranks
 from lightning_freq.errors import InputError
 from lightning_freq.evaluation.conditions import Condition, training_conditions
 from lightning_freq.evaluation.config import AttackConfig, EvalConfig
 from lightning_freq.evaluation.measure import measure, measuring, rehearse
+from lightning_freq.models.classifier import per_channel
 from lightning_freq.models.config import ModelConfig
-from lightning_freq.models.normalisation import per_channel
 from lightning_freq.report import pictures
 from lightning_freq.report.result import Result
 from lightning_freq.spectral import Band, Fill
 from lightning_freq.store.records import RecordInfo, Records
 from lightning_freq.store.run_folder import RunFolder
 from lightning_freq.training.validation import weights
-from lightning_freq.training.validation.logs import YieldingLog
 from lightning_freq.training.validation.source import ValidationSource
 from lightning_freq.training.validation_loop import as_in_validation, check_trainer, has_loop
 
@@ -219,3 +219,40 @@ class BandEvaluation(Callback):
         result.write_tables(folder)
         if self.picture is not None:
             pictures.save(self.picture, folder.examples)
+
+
+class YieldingLog:
+    def __init__(self) -> None:
+        self._logged: dict[str, float] = {}
+
+    def log(
+        self, trainer: Trainer, module: LightningModule, hook: str, metrics: Mapping[str, float]
+    ) -> None:
+        """Log as soon as the module's own `hook` has run, which follows the callbacks' hooks.
+
+        Two values logged under one name in one hook would be averaged. Until then, the numbers
+        stand in `callback_metrics`, where any of the user's own replace them.
+        """
+        shown = trainer.callback_metrics
+        free = [name for name in metrics if name not in shown or self._is_ours(name, shown[name])]
+        provisional = {name: torch.tensor(metrics[name]) for name in free}
+        shown.update(provisional)
+        patched, run_hook = vars(module).get(hook), getattr(module, hook)
+
+        def then_log() -> None:
+            if patched is None:
+                delattr(module, hook)
+            else:
+                setattr(module, hook, patched)
+            run_hook()
+            now = trainer.callback_metrics
+            kept = {name for name in free if now.get(name) is provisional[name]}
+            kept = kept.intersection(*ranks.gather(kept))
+            self._logged = {name: metrics[name] for name in free if name in kept}
+            # All processes hold the same numbers, so their maximum is exact.
+            module.log_dict(self._logged, sync_dist=True, reduce_fx="max")
+
+        setattr(module, hook, then_log)
+
+    def _is_ours(self, name: str, shown: torch.Tensor) -> bool:
+        return name in self._logged and bool(shown == self._logged[name])

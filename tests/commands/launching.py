@@ -14,7 +14,7 @@ from PIL import Image, ImageOps
 from lightning_freq import cli, evaluate, load_config, train
 from lightning_freq.errors import Interrupted
 from lightning_freq.studies import runner
-from lightning_freq.studies.processes import Ending
+from lightning_freq.studies.runner import Ending
 from tests import tiny
 
 CHEAP = (

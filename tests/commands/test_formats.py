@@ -20,7 +20,7 @@ import torch
 
 from lightning_freq import InputError, cli, load_classifier, load_config, load_run, train
 from lightning_freq.store.run_folder import RunFolder
-from lightning_freq.studies.page import study_page
+from lightning_freq.studies.report import study_page
 from tests import tiny
 from tests.commands.launching import copy_of, evaluation, in_this_process, measured, paste
 

@@ -9,8 +9,7 @@ from lightning.pytorch import Callback
 from lightning_freq import InputError, load_config, train
 from lightning_freq.commands.identity import fixed_settings
 from lightning_freq.config import Config
-from lightning_freq.results.folders import runs_below, with_seeds_pooled
-from lightning_freq.results.run import Run
+from lightning_freq.results.run import Run, runs_below, with_seeds_pooled
 from tests import tiny
 from tests.commands.launching import CHEAP, evaluation
 

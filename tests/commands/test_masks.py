@@ -11,7 +11,7 @@ from lightning_freq.parsing import from_argument
 from lightning_freq.spectral import array_mask
 from lightning_freq.studies.definition import load_study
 from lightning_freq.studies.manifest import write_manifest
-from lightning_freq.studies.summary import redraw
+from lightning_freq.studies.report import redraw
 from tests import reference, tiny
 
 KINDS = ["lp6_gauss", "hp3_butter2", "bp3-9_or170-10", "lp8_random1", "ring1of4"]

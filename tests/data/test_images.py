@@ -8,8 +8,8 @@ import torch
 from PIL import Image
 
 from lightning_freq import BandDataModule
+from lightning_freq.data.batches import EpochSampler
 from lightning_freq.data.decode import DamagedImage, decode
-from lightning_freq.data.sampler import EpochSampler
 from lightning_freq.data.sources import index
 from lightning_freq.data.sources.demo import CUES, DemoSource, cue_bin
 from lightning_freq.data.transforms import CenterCrop

@@ -10,8 +10,7 @@ from PIL import Image
 
 from lightning_freq import InputError, ResultWarning, analyze, evaluate, load_config
 from lightning_freq.data.config import DataConfig
-from lightning_freq.data.image_set import ImageSet
-from lightning_freq.data.readers import ImageReader
+from lightning_freq.data.image_set import ImageReader, ImageSet
 from lightning_freq.data.sources import opening
 from lightning_freq.data.sources.opening import training_images
 from lightning_freq.data.sources.splits import Source, Splits

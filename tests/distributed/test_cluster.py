@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch._inductor import config as inductor
 
 from lightning_freq import InputError, evaluate, load_config, train
-from lightning_freq.distributed import gpus, interfaces, ranks
+from lightning_freq.distributed import interfaces, launch, ranks
 from tests import tiny
 
 OLD_DRIVER = (
@@ -24,7 +24,7 @@ def auto(stripes, monkeypatch):
     for name in [name for name in os.environ if name.startswith(("SLURM_", "CUDA_VISIBLE"))]:
         monkeypatch.delenv(name)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(gpus, "_DEVICE_FILES", Path.cwd())
+    monkeypatch.setattr(launch, "_DEVICE_FILES", Path.cwd())
     monkeypatch.setenv("PATH", str(Path.cwd()))
     return load_config(*tiny.settings(stripes, "run"), "trainer.accelerator=auto")
 
@@ -59,16 +59,16 @@ def test_a_gpu_that_torch_counts_and_cannot_run_on_is_named(auto, monkeypatch):
 @pytest.mark.usefixtures("auto")
 @pytest.mark.parametrize("trace", ["nvidia0", "nvidia-smi"])
 def test_the_cpu_is_taken_only_if_no_gpu_is_there_or_meant_for_this_process(monkeypatch, trace):
-    assert gpus.choose_accelerator("auto") == "cpu"
+    assert launch.choose_accelerator("auto") == "cpu"
     Path(trace).write_text("#!/bin/sh\necho GPU 0: Tesla T4")
     Path(trace).chmod(0o755)
     with pytest.raises(InputError, match="this machine has a GPU"):
-        gpus.choose_accelerator("auto")
-    assert gpus.choose_accelerator("cpu") == "cpu"
+        launch.choose_accelerator("auto")
+    assert launch.choose_accelerator("cpu") == "cpu"
     for name, value in (("CUDA_VISIBLE_DEVICES", ""), ("SLURM_JOB_ID", "7")):
         with monkeypatch.context() as patch:
             patch.setenv(name, value)
-            assert gpus.choose_accelerator("auto") == "cpu"
+            assert launch.choose_accelerator("auto") == "cpu"
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,7 @@ from lightning_freq.data.external.dataloader import Reader, survey
 from lightning_freq.evaluation.conditions import evaluation_conditions
 from lightning_freq.evaluation.config import AttackConfig, EvalConfig
 from lightning_freq.evaluation.measure import measure
-from lightning_freq.models.classifier import Classifier
-from lightning_freq.models.normalisation import NONE
+from lightning_freq.models.classifier import NO_NORMALISATION, Classifier
 from lightning_freq.spectral import FULL
 from lightning_freq.store.records import RecordInfo
 from tests.attacks.test_guards import Apply, rounded
@@ -25,7 +24,9 @@ def measured(model, images, labels, batch_size=1000, **attack):
     conditions = evaluation_conditions(FULL, (8, 8), *settings, 0)
     source = survey(Reader(DataLoader(TensorDataset(images, labels), batch_size)), 0)
     source = replace(source, order=range(len(labels)))
-    return measure(Classifier.wrap(model, NONE), source, conditions, RecordInfo()).records
+    return measure(
+        Classifier.wrap(model, NO_NORMALISATION), source, conditions, RecordInfo()
+    ).records
 
 
 def test_records_name_the_stage_and_the_cost_whatever_the_batch_size():

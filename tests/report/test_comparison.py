@@ -11,7 +11,7 @@ from lightning_freq.report.report import folder_page, side_by_side
 from lightning_freq.store.files import FORMAT_VERSION
 from lightning_freq.store.identity import MEASURED, write_images
 from lightning_freq.store.run_folder import RunFolder
-from lightning_freq.studies.summary import redraw
+from lightning_freq.studies.report import redraw
 from tests.results.made_up import first, rows, run
 
 

@@ -8,7 +8,7 @@ import pytest
 from lightning_freq import InputError, evaluate, load_config
 from lightning_freq.report.charts import specification
 from lightning_freq.report.sections.attacks import budget_curves
-from lightning_freq.studies.summary import redraw
+from lightning_freq.studies.report import redraw
 from tests.report.browser import opened
 from tests.results.made_up import first, rows, run
 

@@ -12,7 +12,7 @@ from lightning_freq import InputError, load_run
 from lightning_freq.report.report import result_page
 from lightning_freq.report.result import Result
 from lightning_freq.report.sections.attacks import attack_table
-from lightning_freq.studies.summary import redraw
+from lightning_freq.studies.report import redraw
 from tests.results.made_up import first, rows, run
 
 FORMAT_1 = Path(__file__).parents[1] / "runs/format-1"

@@ -13,7 +13,7 @@ from lightning_freq.report.page import to_png
 from lightning_freq.report.result import Result
 from lightning_freq.store.records import RecordInfo, Records, concatenated
 from lightning_freq.studies import critical_band
-from lightning_freq.studies.channel import Trials, fit_channel, sensitivities
+from lightning_freq.studies.critical_band import Trials, fit_channel, sensitivities
 
 OCTAVES, LEVELS = np.log2(1.75) + np.arange(7), np.array([0.01, 0.02, 0.04, 0.08, 0.16])
 SIDE, CLASSES = 64, 8

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from lightning_freq.studies.page import study_page
+from lightning_freq.studies.report import study_page
 from tests import tiny
 from tests.report.browser import opened
 

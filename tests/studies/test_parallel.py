@@ -7,7 +7,7 @@ import torch
 
 from lightning_freq import InputError, cli
 from lightning_freq.distributed.config import TrainerConfig
-from lightning_freq.studies import processes
+from lightning_freq.studies import runner
 from tests import forked, tiny
 
 STUDY = """
@@ -55,14 +55,14 @@ def test_one_signal_stops_all_jobs_and_they_end_as_they_would_one_by_one(stripes
 def eight_gpus(monkeypatch):
     monkeypatch.setattr(os, "environ", {"CUDA_VISIBLE_DEVICES": "7,6,5,4,3,2,1,0"})
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(12)))
-    monkeypatch.setattr(processes, "choose_accelerator", lambda _: "cuda")
+    monkeypatch.setattr(runner, "choose_accelerator", lambda _: "cuda")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
 
 
 @pytest.mark.usefixtures("eight_gpus")
 def test_each_job_gets_its_own_gpus_and_cores():
-    shares = processes.shares(3, TrainerConfig(devices=2))
+    shares = runner.shares(3, TrainerConfig(devices=2))
     assert [one.variables["CUDA_VISIBLE_DEVICES"] for one in shares] == ["7,6", "5,4", "3,2"]
     assert [one.cores for one in shares] == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9, 10, 11]]
     with pytest.raises(InputError, match="needs 10 GPUs, and torch finds 8"):
-        processes.shares(5, TrainerConfig(devices=2))
+        runner.shares(5, TrainerConfig(devices=2))

@@ -7,8 +7,8 @@ from lightning_freq.config import build
 from lightning_freq.errors import InputError, RunError
 from lightning_freq.parsing import from_argument, shipped
 from lightning_freq.studies.definition import load_study
+from lightning_freq.studies.report import study_page
 from lightning_freq.studies.runner import list_runs, run_study
-from lightning_freq.studies.summary import study_page
 from tests import tiny
 from tests.tracking.wandb_file import read_history, read_records
 

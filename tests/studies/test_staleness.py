@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from lightning_freq import cli
-from lightning_freq.studies.page import study_page
+from lightning_freq.studies.report import study_page
 from tests import tiny
 from tests.commands.launching import CHEAP, NETWORK, copy_of, in_this_process, repaint
 

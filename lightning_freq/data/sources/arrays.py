@@ -19,8 +19,7 @@ import pyarrow as pa
 
 from lightning_freq.data.config import DataConfig
 from lightning_freq.data.decode import DamagedImage, Header, Picture, from_values, split_alpha
-from lightning_freq.data.image_set import ImageSet
-from lightning_freq.data.readers import ImageReader, Survey, is_transparent
+from lightning_freq.data.image_set import ImageReader, ImageSet, Survey, is_transparent
 from lightning_freq.data.sources.index import is_hidden, subfolders
 from lightning_freq.data.sources.splits import Source, choose_splits
 from lightning_freq.errors import InputError, quoted

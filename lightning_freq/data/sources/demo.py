@@ -11,8 +11,7 @@ from PIL import Image
 from lightning_freq.data.classes import Naming
 from lightning_freq.data.config import DataConfig
 from lightning_freq.data.decode import Header
-from lightning_freq.data.image_set import ImageSet
-from lightning_freq.data.readers import ImageReader
+from lightning_freq.data.image_set import ImageReader, ImageSet
 from lightning_freq.data.sources.splits import Source, Splits
 from lightning_freq.errors import InputError
 

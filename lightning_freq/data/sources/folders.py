@@ -12,8 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lightning_freq.data.config import DataConfig
-from lightning_freq.data.image_set import ImageSet
-from lightning_freq.data.readers import FileReader
+from lightning_freq.data.image_set import FileReader, ImageSet
 from lightning_freq.data.sources.index import LeftOut, list_files, subfolders
 from lightning_freq.data.sources.labels import LabelFile
 from lightning_freq.data.sources.splits import (

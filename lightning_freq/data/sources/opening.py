@@ -1,8 +1,14 @@
-"""Finds the source that the settings name, and takes from it what a run needs."""
+"""Finds or downloads the source that the settings name, and takes from it what a run needs."""
 
+import logging
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from filelock import FileLock
+from torchvision import datasets
 
 from lightning_freq.data.checks import (
     faint_in_sample,
@@ -16,8 +22,8 @@ from lightning_freq.data.image_set import ImageSet
 from lightning_freq.data.sources.arrays import ArraySource
 from lightning_freq.data.sources.cifar import CifarSource
 from lightning_freq.data.sources.demo import DemoSource
-from lightning_freq.data.sources.downloads import download
 from lightning_freq.data.sources.folders import FolderSource
+from lightning_freq.data.sources.index import cache_folder
 from lightning_freq.data.sources.parquet import ParquetSource
 from lightning_freq.data.sources.splits import Source
 from lightning_freq.data.transforms import small_side
@@ -26,6 +32,16 @@ from lightning_freq.errors import InputError, capture_warnings, legible, nearest
 
 SOURCES: tuple[type[Source], ...] = (ParquetSource, CifarSource, ArraySource, FolderSource)
 """The first that recognises `data.path` reads it. The last takes any folder."""
+_DOWNLOADS: dict[str, tuple[str, Callable[[str], object]]] = {
+    "imagenette": (
+        "imagenette2-160",
+        lambda root: datasets.Imagenette(root, size="160px", download=True),
+    ),
+    "cifar10": ("cifar-10-batches-py", lambda root: datasets.CIFAR10(root, download=True)),
+    "cifar100": ("cifar-100-python", lambda root: datasets.CIFAR100(root, download=True)),
+}
+
+log = logging.getLogger(__name__)
 
 
 def open_source(config: DataConfig, size: int) -> Source:
@@ -138,3 +154,24 @@ def align_classes(train: ImageSet, val: ImageSet) -> ImageSet:
     if absent := sorted(position.keys() - set(val.classes)):
         warn(f"Class {quoted(absent)} has no validation images, so no accuracy covers it.")
     return val.relabel([position[name] for name in val.classes], train.classes)
+
+
+def download(name: str) -> Path:
+    """The data set's folder. Only the first call downloads it."""
+    unpacked, fetch = _DOWNLOADS[name]
+    root = cache_folder() / name
+    root.mkdir(parents=True, exist_ok=True)
+    with FileLock(root / "download.lock"):
+        if not (root / unpacked).exists():
+            log.info(f"Downloading {name} to {root}")
+            # torchvision takes a half-unpacked folder for a whole one, so unpack elsewhere.
+            with TemporaryDirectory(dir=root) as scratch:
+                try:
+                    fetch(scratch)
+                except (OSError, RuntimeError) as error:
+                    raise InputError(
+                        f"{name} could not be downloaded: {error}. "
+                        "Give a copy as data.path=FOLDER, or DATA=FOLDER with make."
+                    ) from error
+                (Path(scratch) / unpacked).rename(root / unpacked)
+    return root / unpacked

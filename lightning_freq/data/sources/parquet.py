@@ -13,8 +13,7 @@ import pyarrow.compute as pc
 from lightning_freq.data.classes import as_wordnet_ids
 from lightning_freq.data.config import DataConfig
 from lightning_freq.data.decode import File
-from lightning_freq.data.image_set import ImageSet
-from lightning_freq.data.readers import EncodedReader
+from lightning_freq.data.image_set import EncodedReader, ImageSet
 from lightning_freq.data.sources.index import is_hidden, subfolders
 from lightning_freq.data.sources.splits import USUAL_NAMES, Source, choose_splits
 from lightning_freq.errors import InputError, quoted

@@ -4,9 +4,8 @@ from typing import Any
 
 from lightning_freq.attacks import Attack
 from lightning_freq.errors import InputError, check_choice
-from lightning_freq.evaluation.perturbation_input import PerturbationInput
 from lightning_freq.evaluation.perturbations.attack import as_perturbation
-from lightning_freq.evaluation.perturbations.base import Perturbation, Perturbed
+from lightning_freq.evaluation.perturbations.base import Perturbation, PerturbationInput, Perturbed
 from lightning_freq.evaluation.perturbations.mixtures import Hybrid, Phase
 from lightning_freq.evaluation.perturbations.noise import BandNoise, Masking, Sinusoid
 from lightning_freq.evaluation.perturbations.shortcuts import Shortcuts

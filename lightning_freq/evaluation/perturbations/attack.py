@@ -10,9 +10,8 @@ from lightning_freq.attacks import Attack, MinNormAttack, ThoroughAttack
 from lightning_freq.attacks.checks import audit
 from lightning_freq.attacks.losses import is_wrong
 from lightning_freq.attacks.noise import matched_noise
-from lightning_freq.attacks.result import NEVER, AttackResult
-from lightning_freq.evaluation.perturbation_input import PerturbationInput
-from lightning_freq.evaluation.perturbations.base import Perturbation, Perturbed
+from lightning_freq.attacks.state import NEVER, AttackResult
+from lightning_freq.evaluation.perturbations.base import Perturbation, PerturbationInput, Perturbed
 
 
 @dataclass(frozen=True)

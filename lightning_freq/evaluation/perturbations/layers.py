@@ -5,8 +5,7 @@ from typing import Any
 
 import torch
 
-from lightning_freq.evaluation.perturbation_input import PerturbationInput
-from lightning_freq.evaluation.perturbations.base import Perturbation, Perturbed
+from lightning_freq.evaluation.perturbations.base import Perturbation, PerturbationInput, Perturbed
 from lightning_freq.models.stages import features_of
 from lightning_freq.spectral import Band, BandFilter, chunk_size, radial_energy
 

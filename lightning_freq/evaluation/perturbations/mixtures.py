@@ -6,8 +6,7 @@ from typing import Any
 import torch
 
 from lightning_freq.errors import check_range
-from lightning_freq.evaluation.perturbation_input import PerturbationInput
-from lightning_freq.evaluation.perturbations.base import Perturbation, Perturbed
+from lightning_freq.evaluation.perturbations.base import Perturbation, PerturbationInput, Perturbed
 from lightning_freq.spectral import Band, keep_band
 from lightning_freq.spectral.band import number
 

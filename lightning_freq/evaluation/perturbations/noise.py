@@ -11,8 +11,12 @@ from torch import Tensor
 from lightning_freq.attacks.noise import uniform_noise
 from lightning_freq.attacks.norms import EPS_HINT
 from lightning_freq.errors import InputError, check_range
-from lightning_freq.evaluation.perturbation_input import PerturbationInput
-from lightning_freq.evaluation.perturbations.base import Perturbation, Perturbed, sizes
+from lightning_freq.evaluation.perturbations.base import (
+    Perturbation,
+    PerturbationInput,
+    Perturbed,
+    sizes,
+)
 from lightning_freq.models.classifier import with_channels
 from lightning_freq.spectral import Band, keep_band
 from lightning_freq.spectral.band import number

@@ -8,8 +8,7 @@ from PIL import Image
 from torch import Tensor
 
 from lightning_freq.errors import MAX_IMAGES, InputError, check_range
-from lightning_freq.evaluation.perturbation_input import PerturbationInput
-from lightning_freq.evaluation.perturbations.base import Perturbation, Perturbed
+from lightning_freq.evaluation.perturbations.base import Perturbation, PerturbationInput, Perturbed
 from lightning_freq.report.pictures import png_bytes
 from lightning_freq.spectral import Band, BandFilter, Fill
 

@@ -18,11 +18,9 @@ from timm.models import _hub, efficientnet, parse_model_name
 from torch import nn
 
 from lightning_freq.errors import InputError, nearest
-from lightning_freq.models.classifier import ModelSpec
-from lightning_freq.models.normalisation import Normalisation
+from lightning_freq.models.classifier import ModelSpec, Normalisation
 from lightning_freq.models.optimise import use_lean_layers
-from lightning_freq.models.preprocessing import Processor
-from lightning_freq.models.providers.base import Loader, Options, loading, other_shapes
+from lightning_freq.models.providers.base import Loader, Options, Processor, loading, other_shapes
 
 _MOBILENET = re.compile(r"mobilenetv1_(?!000)([0-3]\d\d)")
 

@@ -10,8 +10,7 @@ from torchvision import models
 
 from lightning_freq.errors import InputError, ask, check_choice, nearest
 from lightning_freq.models.classifier import ModelSpec
-from lightning_freq.models.preprocessing import Processor
-from lightning_freq.models.providers.base import Loader, Options, loading
+from lightning_freq.models.providers.base import Loader, Options, Processor, loading
 
 _PREFIX = "torchvision:"
 # Pretrained Inception and GoogLeNet set these, and would be rebuilt as other networks without.

@@ -7,10 +7,14 @@ from PIL import Image
 from torch import nn
 
 from lightning_freq.errors import InputError
-from lightning_freq.models.classifier import RECIPE_SIZE, ModelSpec
-from lightning_freq.models.normalisation import NONE, Normalisation, per_channel
-from lightning_freq.models.preprocessing import Processor
-from lightning_freq.models.providers.base import Loader, Options, loading
+from lightning_freq.models.classifier import (
+    NO_NORMALISATION,
+    RECIPE_SIZE,
+    ModelSpec,
+    Normalisation,
+    per_channel,
+)
+from lightning_freq.models.providers.base import Loader, Options, Processor, loading
 
 _PREFIX = "transformers:"
 # A config may also name an attention kernel on the Hub, which is code as well.
@@ -61,7 +65,7 @@ class Transformers(Loader):
         names = tuple(backbone.config.id2label[i] for i in range(backbone.config.num_labels))
         settings, kind = self._processor.to_dict(), type(self._processor).__name__
         own_size, crop_pct, squash = _geometry(settings, kind)
-        normalisation = NONE
+        normalisation = NO_NORMALISATION
         if settings.get("do_normalize"):
             mean, std = (
                 per_channel(key, settings[key]) or [] for key in ("image_mean", "image_std")

@@ -14,7 +14,7 @@ from lightning_freq.report import charts
 from lightning_freq.report.page import Figure, Finding, data_url
 from lightning_freq.report.pictures import png_bytes
 from lightning_freq.report.sections.base import Section, seed_by_seed
-from lightning_freq.results.classes import class_names
+from lightning_freq.results.aggregate import class_names
 from lightning_freq.results.keys import CLEAN
 from lightning_freq.results.run import Run
 from lightning_freq.results.statistics import exact_interval

@@ -1,1 +1,1 @@
-"""How `BandEvaluation` follows a Trainer's own validation: its images, step, weights and logs."""
+"""How `BandEvaluation` follows a Trainer's own validation: its images, step and weights."""

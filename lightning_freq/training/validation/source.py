@@ -13,22 +13,33 @@ from torch import Tensor, nn
 
 from lightning_freq.data.batch_source import BatchSource
 from lightning_freq.data.datamodule import BandDataModule
-from lightning_freq.data.external.batches import read_batch
-from lightning_freq.data.external.dataloader import LoaderImages, Reader, survey
-from lightning_freq.data.external.passes import drawn_groups, one_pass
-from lightning_freq.data.external.values import (
+from lightning_freq.data.external.batches import (
     LEVELS,
     NORMALISED,
     PIXELS,
     ValueRange,
+    read_batch,
     to_floats,
     to_pixels,
 )
+from lightning_freq.data.external.dataloader import (
+    LoaderImages,
+    Reader,
+    drawn_groups,
+    one_pass,
+    survey,
+)
 from lightning_freq.distributed import ranks
 from lightning_freq.errors import InputError, ask
-from lightning_freq.models import normalisation as known
-from lightning_freq.models.classifier import Classifier, count_outputs
-from lightning_freq.models.normalisation import Normalisation, ask_for_normalisation
+from lightning_freq.models.classifier import (
+    NO_NORMALISATION,
+    TO_LEVELS,
+    Classifier,
+    Normalisation,
+    ask_for_normalisation,
+    count_outputs,
+    per_channel,
+)
 from lightning_freq.models.optimise import frozen_copy
 from lightning_freq.spectral import FULL, Band, BandFilter
 from lightning_freq.training import validation_loop as loop
@@ -85,7 +96,7 @@ class ValidationSource:
         images = images.with_pixels(partial(to_pixels, kind=kind, normalisation=normalisation))
         # Whatever its batches hold, a BandModule's forward takes pixels.
         is_ours = isinstance(trainer.lightning_module, BandModule)
-        classifier = self._classifier(trainer, known.NONE if is_ours else normalisation)
+        classifier = self._classifier(trainer, NO_NORMALISATION if is_ours else normalisation)
         if self.inputs is None and self._comes_filtered(trainer, classifier, images):
             raise ask(
                 f"the images come filtered to {self.training_band(trainer)} already, so every "
@@ -170,8 +181,8 @@ class ValidationSource:
         if self.normalisation is not None:
             return [Reading(kind, self.normalisation) for kind in kinds]
         if are_floats and kinds == [PIXELS]:
-            return [Reading(PIXELS, known.NONE)]
-        return [Reading(kinds[0], known.NONE), Reading(kinds[0], known.LEVELS)]
+            return [Reading(PIXELS, NO_NORMALISATION)]
+        return [Reading(kinds[0], NO_NORMALISATION), Reading(kinds[0], TO_LEVELS)]
 
     def _agreed_reading(self, trainer: Trainer, images: BatchSource) -> Reading:
         """A process without batches has seen no step."""
@@ -180,7 +191,7 @@ class ValidationSource:
         module = trainer.lightning_module
         normalisation = seen.normalisation if seen else self.normalisation
         if not isinstance(images, LoaderImages):
-            return Reading(PIXELS, normalisation or known.NONE)
+            return Reading(PIXELS, normalisation or NO_NORMALISATION)
         values = images.values
         if isinstance(module, BandModule):
             normalisation = module.classifier.spec.normalisation
@@ -194,7 +205,7 @@ class ValidationSource:
         is_made = kind == LEVELS or not values.dtype.is_floating_point
         if normalisation is None and is_made and not is_to_come:
             raise ask_for_normalisation(type(module).__name__)
-        return Reading(kind, normalisation or known.NONE)
+        return Reading(kind, normalisation or NO_NORMALISATION)
 
     def _check_declared(self, reading: Reading, values: ValueRange) -> None:
         is_undeclared = self.normalisation is None and self.inputs is None
@@ -234,7 +245,7 @@ class ValidationSource:
         if self.fill is not None:
             return tuple(self.fill)
         if isinstance(data, BandDataModule):
-            return tuple(known.per_channel("fill", data.fill) or ())
+            return tuple(per_channel("fill", data.fill) or ())
         if isinstance(module, BandModule):
             spec = module.classifier.spec
             return spec.fill or (spec.mean if any(spec.mean) else None)
@@ -299,7 +310,7 @@ class ValidationSource:
             before, after = (to_floats(read_batch(one)[0]).cpu() for one in (batch, prepared))
         except InputError:
             return hooks
-        classifier = self._wrapped(trainer, self.normalisation or known.NONE)
+        classifier = self._wrapped(trainer, self.normalisation or NO_NORMALISATION)
         return None if _alike(self._filter(trainer, classifier, before)(before), after) else hooks
 
 

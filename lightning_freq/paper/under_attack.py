@@ -1,4 +1,4 @@
-"""Compares two classifiers under attack, after making them equally accurate on clean images.
+"""Compares two classifiers under attack: at equal clean accuracy, or by distances from failing.
 
 The less accurate of two classifiers lies nearer its boundary, even on the images that both get
 right, so an attack that takes as much from both breaks it more often. The more accurate one is
@@ -13,15 +13,19 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from lightning_freq.paper.claims import PLACEBO, UNCONTROLLED, Row
-from lightning_freq.paper.outcomes import (
+from lightning_freq.paper.claims import (
+    CONTROLLED,
+    PLACEBO,
+    UNCONTROLLED,
+    Row,
     clean_column,
     has_column,
     mean,
     only_guesses,
     right_through,
 )
-from lightning_freq.results.keys import ATTACK, THREAT, Key, budget_name, keys_of
+from lightning_freq.results.distances import distances_of, ratios
+from lightning_freq.results.keys import ATTACK, NORMS, THREAT, Key, budget_name, keys_of
 from lightning_freq.results.run import Run
 
 AT_EQUAL_ACCURACY = (
@@ -29,6 +33,11 @@ AT_EQUAL_ACCURACY = (
     "other side counts as right only while its margin is above a cut-off, set to make the two "
     "equally accurate on clean images. The placebo is the difference that the cut-off alone makes. "
     "The budget is the one at which the two sides together lose nearest to half of their images."
+)
+BY_DISTANCE = (
+    "A ratio of distances is the median over the images that both sides get right, and above 1 "
+    "the first-named side is further from failing. A distance grows with the clean gap between "
+    "the top two logits, so that ratio is given beside it."
 )
 
 
@@ -161,3 +170,28 @@ def _survival(first: Scores, second: Scores) -> float:
     """The share of both sides' right answers that the attack leaves."""
     clean = mean(first.clean + second.clean)
     return mean(first.attacked + second.attacked) / clean if clean else 0.0
+
+
+def by_distance(row: Row, first: Side, second: Side) -> list[Row]:
+    """A row for the second side's distance over the first's, if both were measured."""
+    keys = [
+        side.run.key(side.band, "min_norm", attack_band=side.attack_band, placement=side.placement)
+        for side in (first, second)
+    ]
+    ours, theirs = keys
+    if ours is None or theirs is None:
+        return []
+    is_one_input = first.run is second.run and first.band == second.band
+    row = replace(
+        row,
+        kind=CONTROLLED if is_one_input else UNCONTROLLED,
+        statistic=f"{row.statistic}, as a ratio of distances in {NORMS[ours.norm]}",
+    )
+    if reason := only_guesses(first.run, first.band) or only_guesses(second.run, second.band):
+        return [row.withheld(reason)]
+    found = ratios(distances_of(first.run, ours), distances_of(second.run, theirs))
+    if found.empty or is_one_input:
+        return [row.median_ratio(found)]
+    gaps = second.run.per_image(theirs, "gap") / first.run.per_image(ours, "gap")
+    gap = gaps.where(found.notna()).stack().median()
+    return [row.median_ratio(found).noting(f"The clean gap is {gap:.2f} times as large.")]

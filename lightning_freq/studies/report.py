@@ -1,19 +1,29 @@
-"""A study's page: its findings, the figures that its file names, and the full tables."""
+"""A study's report: its page, and its summary in the terminal and in W&B."""
 
+import io
 from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lightning_freq.errors import quoted
+from PIL import Image
+
+from lightning_freq.config import build
+from lightning_freq.errors import InputError, quoted, warn
 from lightning_freq.report.findings import run_warnings, what_intervals_cover
-from lightning_freq.report.page import Figure, Finding, Page
-from lightning_freq.report.report import side_by_side, table_figures
+from lightning_freq.report.page import Figure, Finding, Page, to_png
+from lightning_freq.report.report import folder_page, run_page, side_by_side, table_figures
 from lightning_freq.report.sections.attacks import upper_bound
-from lightning_freq.results.run import Run, pooled
+from lightning_freq.report.terminal import print_findings, print_table
+from lightning_freq.results.run import Run, is_run, pooled
+from lightning_freq.store.run_folder import RunFolder
 from lightning_freq.store.status import FINISHED
+from lightning_freq.studies.definition import Study
 from lightning_freq.studies.figures import COMPARE_TRAININGS, FIGURES, Groups
 from lightning_freq.studies.manifest import read_manifest, state_of
+from lightning_freq.tracking.tracker import Tracker
+
+_SCREEN_DPI = 144
 
 
 def study_page(path: Path) -> Page:
@@ -95,3 +105,47 @@ def _facts(manifest: dict[str, Any], runs: list[Run]) -> dict[str, str]:
         "Runs": f"{finished} of {len(manifest['runs'])} finished",
         "Intervals": what_intervals_cover(runs),
     }
+
+
+def redraw(path: Path, *, export: bool = False) -> Path:
+    """Write the report of a run, a study or a folder of runs, from what it holds now."""
+    if not path.is_dir():
+        raise InputError(f"{path} is not a folder. Give a run, a study or a folder of runs.")
+    folder = RunFolder(path)
+    if folder.is_study:
+        page = study_page(path)
+    elif is_run(path):
+        page = run_page(path)
+    else:
+        page = folder_page(path)
+    page.write(folder.report)
+    if export:
+        page.export(path / "export")
+    return folder.report
+
+
+def conclude_study(study: Study, *, with_wandb: bool) -> None:
+    page, report = study_page(study.folder), RunFolder(study.folder).report
+    page.write(report)
+    for figure in page.figures:
+        if figure.name.startswith(("claim", "summary")):
+            print(figure.title)
+            print_table(figure.table)
+    print_findings(page.findings)
+    for text in page.warnings:
+        warn(text)
+    config = build(study.settings).wandb
+    if with_wandb and page.figures:
+        tracker = Tracker(replace(config, group=config.group or study.folder.name), study.folder)
+        run_id = read_manifest(study.folder)["id"]
+        tracker.start(run_id, "summary", {"study": study.name}, tags=["summary"])
+        tracker.log_summary(
+            {figure.name: figure.table for figure in page.figures if len(figure.table)},
+            (
+                (figure.name, Image.open(io.BytesIO(to_png(figure.chart, _SCREEN_DPI))))
+                for figure in page.figures
+                if figure.chart is not None
+            ),
+        )
+        tracker.finish()
+    print(f"Report: {report}")
