@@ -52,24 +52,17 @@ class CroppedImages(Dataset[Loaded]):
         return len(self.images)
 
     def __getitem__(self, key: Key) -> Loaded:
-        index, generator = self._index_and_generator(key)
-        loaded = self._load(index, generator)
-        if loaded.damage and self.skip_damaged and isinstance(key, tuple):
-            # A training batch must stay full, so another image stands in.
-            for other in generator.integers(len(self), size=_REPLACEMENT_TRIES):
-                if not (stand_in := self._load(int(other), generator)).damage:
-                    return stand_in._replace(damage=loaded.damage)
-            raise DamagedImage(f"nearly every training image is damaged. {loaded.damage}")
-        return loaded
+        return self._item(key, *self._index_and_generator(key))
 
     def __getitems__(self, keys: Sequence[Key]) -> list[Loaded]:
         """The same as one by one. Images in an array skip Pillow, which is most of the cost."""
         reader, crop = self.images.reader, self.crop
         is_whole = isinstance(crop, CenterCrop) and crop.crop_pct == 1
         is_in_memory = isinstance(reader, ArrayReader) and reader.holds_rgb(self.size)
-        if not (is_in_memory and (is_whole or isinstance(crop, PadCrop))):
-            return _of_one_type([self[key] for key in keys])
+        # Seeding is several times as fast in one go as between images, which empty the CPU's cache.
         indices, generators = zip(*map(self._index_and_generator, keys), strict=True)
+        if not (is_in_memory and (is_whole or isinstance(crop, PadCrop))):
+            return _of_one_type(list(map(self._item, keys, indices, generators)))
         images = self.images.take(np.array(indices))
         ids = images.ids.to_pylist()
         levels = cast(ArrayReader, reader).rgb(ids)
@@ -85,6 +78,16 @@ class CroppedImages(Dataset[Loaded]):
             return index, np.random.default_rng((self.seed, epoch, index, 1))
         stream = _stream_of(self.seed, epoch).advance(_DRAWS * int(index))
         return index, np.random.Generator(stream)
+
+    def _item(self, key: Key, index: int, generator: np.random.Generator) -> Loaded:
+        loaded = self._load(index, generator)
+        if loaded.damage and self.skip_damaged and isinstance(key, tuple):
+            # A training batch must stay full, so another image stands in.
+            for other in generator.integers(len(self), size=_REPLACEMENT_TRIES):
+                if not (stand_in := self._load(int(other), generator)).damage:
+                    return stand_in._replace(damage=loaded.damage)
+            raise DamagedImage(f"nearly every training image is damaged. {loaded.damage}")
+        return loaded
 
     def _load(self, index: int, generator: np.random.Generator) -> Loaded:
         name, label = self.images.ids[index].as_py(), int(self.images.labels[index])

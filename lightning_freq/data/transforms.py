@@ -113,7 +113,8 @@ class RandomCrop:
             ratio = math.exp(generator.uniform(math.log(narrowest), math.log(widest)))
             w, h = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
             if 0 < w <= width and 0 < h <= height:
-                left, top = map(int, generator.integers((width - w + 1, height - h + 1)))
+                left = int(generator.integers(width - w + 1))
+                top = int(generator.integers(height - h + 1))
                 return left, top, left + w, top + h
         w, h = min(width, round(height * widest)), min(height, round(width / narrowest))
         left, top = (width - w) // 2, (height - h) // 2
