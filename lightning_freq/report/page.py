@@ -19,7 +19,8 @@ from lightning_freq.errors import InputError
 from lightning_freq.report.charts import Chart, specification
 from lightning_freq.report.pictures import png_bytes
 from lightning_freq.report.tables import is_numeric, to_latex
-from lightning_freq.store.files import replacing, write_csv, write_text
+from lightning_freq.store.files import replacing, write_text
+from lightning_freq.store.tables import write_csv
 
 _VEGA_LITE = ".".join(alt.VEGALITE_VERSION.split(".")[:2])
 _PRINT_DPI, _HEADLINES = 300, 3

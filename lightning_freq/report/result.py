@@ -19,9 +19,9 @@ from lightning_freq.report.terminal import print_table
 from lightning_freq.results.corruptions import by_corruption
 from lightning_freq.results.distances import by_band
 from lightning_freq.results.run import Run
-from lightning_freq.store.files import write_csv
 from lightning_freq.store.records import Records
 from lightning_freq.store.run_folder import RunFolder
+from lightning_freq.store.tables import write_csv
 
 
 class Result(Run):

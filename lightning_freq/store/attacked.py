@@ -13,8 +13,9 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lightning_freq.store.files import replacing, write_csv
+from lightning_freq.store.files import replacing
 from lightning_freq.store.records import CONDITION
+from lightning_freq.store.tables import write_csv
 
 PIXELS = "attacked_pixels"
 """The column in which an attacked image comes from the evaluator. No file of records keeps it."""

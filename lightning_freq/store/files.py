@@ -14,8 +14,6 @@ from itertools import count
 from pathlib import Path
 from typing import IO, Any
 
-import pandas as pd
-
 from lightning_freq.errors import InputError, RunError
 
 FORMAT_VERSION = 3
@@ -23,7 +21,6 @@ LEDGER = ".lightning_freq"
 PARTIAL = ".lightning_freq.partial"
 
 log = logging.getLogger(__name__)
-_FORMULA_START = ("=", "+", "-", "@", "\t", "\r")
 
 
 class DamagedFile(InputError):
@@ -135,14 +132,3 @@ def _ledger_line(path: Path, content: Path) -> bytes:
     with content.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()[:16]
     return os.fsencode(f"{digest} {path.name}")
-
-
-def write_csv(table: pd.DataFrame, path: Path) -> None:
-    """A leading quote keeps a spreadsheet from running a class or file name as a formula."""
-
-    def as_text(cell: Any) -> Any:
-        return f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULA_START) else cell
-
-    texts = table.select_dtypes(exclude="number")
-    safe = table.assign(**{str(name): texts[name].map(as_text) for name in texts})
-    write_text(path, safe.rename(columns=as_text).to_csv(index=False, lineterminator="\n"))

@@ -11,7 +11,7 @@ from lightning_freq import analyze
 from lightning_freq.report.tables import to_latex
 from lightning_freq.results.aggregate import budget_curve
 from lightning_freq.results.statistics import paired, proportion
-from lightning_freq.store.files import write_csv
+from lightning_freq.store.tables import write_csv
 from tests.results.made_up import first, rows, run
 
 
