@@ -1,7 +1,7 @@
 """Assembles the parts' own config dataclasses, and loads them."""
 
-import copy
 import json
+import pickle
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import InitVar, asdict, dataclass, field, is_dataclass, replace
@@ -107,7 +107,7 @@ def build(settings: Sequence[Setting]) -> Config:
     settings = [setting for setting in pinned(settings) if not _is_empty_section(setting)]
     # The largest budget depends on the norm, so the two are checked together.
     norm = {one.key: _checked_value(one, {}) for one in settings if one.key == "attack.norm"}
-    tree = copy.deepcopy(_schema())
+    tree = pickle.loads(_pickled_schema())
     from_runs: dict[str, Any] = {}
     for setting in settings:
         value = _checked_value(setting, norm)
@@ -220,14 +220,17 @@ def _argument(key: str, text: str) -> Any:
 
 
 @cache
-def _schema() -> DictConfig:
-    """The defaults, made writable: OmegaConf 2.3 refuses any change to a frozen dataclass."""
+def _pickled_schema() -> bytes:
+    """The defaults, made writable: OmegaConf 2.3 refuses any change to a frozen dataclass.
+
+    A study needs a copy for each of its runs, and unpickling is faster than `deepcopy`.
+    """
     schema = OmegaConf.structured(Config)
     nodes = [schema]
     for node in nodes:
         OmegaConf.set_readonly(node, False)
         nodes += [child for child in node.values() if isinstance(child, DictConfig)]
-    return schema
+    return pickle.dumps(schema)
 
 
 def _escaped(value: Any) -> Any:

@@ -1,6 +1,6 @@
 """The tables that a run's records give: by condition, class, budget, stage and epoch."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -48,7 +48,7 @@ COLLAPSED = (
     f"A class is collapsed (†) if the model answers with it over {_TIMES_TOO_OFTEN} times as often "
     "as it occurs, or for most images of the other classes. Its high top-1 then says little."
 )
-_COLUMNS = [
+_CLASS_COLUMNS = [
     *(*KEY, "label", "class", "images", "correct", "top1", "top1_low", "top1_high"),
     *("predicted", "precision", "false_positive_rate", "collapsed"),
 ]
@@ -340,30 +340,31 @@ def _note(key: Key, attempted: pd.DataFrame, size: tuple[int, int]) -> str:
 def per_class(records: AnyRecords, families: Sequence[str]) -> pd.DataFrame:
     """A row for each class and condition. A class's top-1 is its recall."""
     epoch = LastEpoch(records, ["label", "prediction"], family=list(families))
-    measured = ((key, group.dropna(subset="rank")) for key, group in epoch.groups())
-    parts = [class_counts(group).assign(**key._asdict()) for key, group in measured if len(group)]
-    if not parts:
-        return pd.DataFrame(columns=_COLUMNS)
-    table = pd.concat(parts, ignore_index=True)
-    return table.assign(**{"class": class_names(table["label"], records.info)})[_COLUMNS]
-
-
-def class_counts(records: pd.DataFrame) -> pd.DataFrame:
-    """Recall, precision and false-positive rate of each class, from one condition's records."""
-    table = records.groupby("label")["correct"].agg(images="size", correct="sum")
-    predicted = records["prediction"].value_counts().reindex(table.index, fill_value=0)
-    false, others = predicted - table["correct"], len(records) - table["images"]
+    rows = [(*key, *counts) for key, group in epoch.groups() for counts in _class_counts(group)]
+    if not rows:
+        return pd.DataFrame(columns=_CLASS_COLUMNS)
+    table = pd.DataFrame(rows, columns=[*KEY, "label", "images", "correct", "predicted", "total"])
+    predicted, total = table["predicted"], table["total"]
+    false, others = predicted - table["correct"], total - table["images"]
     # By the low end of an interval, so that chance flags no class among a thousand small ones.
-    least_share = exact_interval(predicted.to_numpy(), len(records))[0]
-    least_rate = exact_interval(false.to_numpy(), others.to_numpy())[0]
-    too_often = least_share > _TIMES_TOO_OFTEN * table["images"] / len(records)
-    table = table.assign(
-        predicted=predicted,
-        precision=table["correct"] / predicted.replace(0, np.nan),
-        false_positive_rate=false / others.replace(0, np.nan),
-        collapsed=too_often | (least_rate > _MOST),
+    least_share, least_rate = exact_interval(predicted, total)[0], exact_interval(false, others)[0]
+    too_often = least_share > _TIMES_TOO_OFTEN * table["images"] / total
+    table["class"] = class_names(table["label"], records.info)
+    table["precision"] = table["correct"] / predicted.replace(0, np.nan)
+    table["false_positive_rate"] = false / others.replace(0, np.nan)
+    table["collapsed"] = too_often | (least_rate > _MOST)
+    return with_top1(table)[_CLASS_COLUMNS]
+
+
+def _class_counts(records: pd.DataFrame) -> list[tuple[int, int, int, int, int]]:
+    """For each class in one condition: its label, images, right ones, answers, and all images."""
+    measured = records["rank"].notna().to_numpy()
+    labels, correct, predictions = (
+        records[name].to_numpy()[measured] for name in ("label", "correct", "prediction")
     )
-    return with_top1(table.reset_index())
+    images, right = Counter(labels.tolist()), Counter(labels[correct].tolist())
+    answers = Counter(predictions.tolist())
+    return [(one, images[one], right[one], answers[one], len(labels)) for one in sorted(images)]
 
 
 def class_names(labels: Iterable[int], info: RecordInfo) -> list[str]:

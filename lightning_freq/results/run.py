@@ -130,7 +130,9 @@ class Run:
 
     def of_family(self, *families: str) -> pd.DataFrame:
         """The rows of `results` in these families."""
-        return self.results[self.results["family"].isin(families)]
+        if families not in self._families:
+            self._families[families] = self.results[self.results["family"].isin(families)]
+        return self._families[families].copy()
 
     def per_class(self, *families: str) -> pd.DataFrame:
         """Recall and precision of each class. It is collapsed if it is under any seed."""
@@ -222,6 +224,11 @@ class Run:
 
         frame = self._seed_by_seed(read).dropna(subset="rank")
         return frame.assign(correct=frame["rank"] == 1).set_index("image")
+
+    @cached_property
+    def _families(self) -> dict[tuple[str, ...], pd.DataFrame]:
+        """The answers of `of_family`. A report asks often, and a copy is faster than a search."""
+        return {}
 
     @property
     def _first(self) -> _Seed:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy import optimize, stats
+from scipy import optimize, special, stats
 
 LEVEL = 0.95
 ALPHA = 1 - LEVEL
@@ -53,8 +53,8 @@ class Paired(NamedTuple):
 def exact_interval(successes: Any, trials: Any) -> tuple[Any, Any]:
     """The Clopper–Pearson interval of a proportion, for numbers or arrays of them."""
     tail, failures = ALPHA / 2, trials - successes
-    low = np.where(successes <= 0, 0.0, stats.beta.ppf(tail, successes, failures + 1))
-    high = np.where(failures <= 0, 1.0, stats.beta.isf(tail, successes + 1, failures))
+    low = np.where(successes <= 0, 0.0, special.betaincinv(successes, failures + 1, tail))
+    high = np.where(failures <= 0, 1.0, special.betainccinv(successes + 1, failures, tail))
     return low, high
 
 
