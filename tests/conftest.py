@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from filelock import FileLock
 
 from lightning_freq import load_classifier, load_config, train
 from lightning_freq.errors import InputError
@@ -43,23 +44,38 @@ def _own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+def made_once(name, make, tmp_path_factory):
+    """A folder that the first of pytest's workers to need it makes for them all."""
+    root = tmp_path_factory.getbasetemp()
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        root = root.parent
+    folder, done = root / name / name, root / f"{name}.done"
+    with FileLock(root / f"{name}.lock"):
+        if not done.exists():
+            make(folder)
+            done.touch()
+    return folder
+
+
 @pytest.fixture(scope="session")
 def stripes(tmp_path_factory):
-    return tiny.write_stripes(tmp_path_factory.mktemp("data") / "stripes")
+    return made_once("stripes", tiny.write_stripes, tmp_path_factory)
 
 
 @pytest.fixture(scope="session")
 def trained(stripes, tmp_path_factory):
     """A finished run that has learnt the stripes, with an offline W&B log."""
-    out = tmp_path_factory.mktemp("runs") / "trained"
     more = (
         "train.epochs=8",
         "model.name=test_resnet",
         "wandb.mode=offline",
         "eval.bands=lp2,lp8,hp8",
     )
-    train(load_config(*tiny.settings(stripes, out), *more))
-    return out
+
+    def make(out):
+        train(load_config(*tiny.settings(stripes, out), *more))
+
+    return made_once("trained", make, tmp_path_factory)
 
 
 @pytest.fixture(scope="session")

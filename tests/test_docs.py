@@ -1,8 +1,8 @@
 import doctest
 import inspect
 import re
+import runpy
 import shlex
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -63,8 +63,9 @@ def test_every_link_leads_to_a_file():
             assert (page.parent / target).exists(), (page, target)
 
 
-def test_the_settings_page_is_what_the_code_says():
-    page = tiny.succeed(DOCS / "settings.py", command=[sys.executable]).stdout
+def test_the_settings_page_is_what_the_code_says(capsys):
+    runpy.run_path(str(DOCS / "settings.py"), run_name="__main__")
+    page = capsys.readouterr().out
     assert (DOCS / "settings.md").read_text() == page, "run `make docs`"
     assert set(re.findall(r"^\| `([\w.]+)` \|", page, re.M)) == set(load_config().flat())
 

@@ -56,6 +56,7 @@ def test_evaluation_settings_do_not_change_the_weights_and_training_settings_do(
 
 def test_accumulating_gives_the_gradient_of_the_whole_batch(stripes):
     plain = ("model.name=test_vit", "train.optimizer=sgd", "train.lr=1", "attack.method=none")
+    plain += ("eval.bands=lp10", "eval.gradient_limit=0")
     run(stripes, *plain, out="whole")
     run(stripes, *plain, "trainer.accumulate_grad_batches=2", out="halves")
     torch.testing.assert_close(tiny.weights("whole"), tiny.weights("halves"), atol=1e-5, rtol=1e-3)

@@ -59,11 +59,16 @@ def test_models_that_are_equal_on_clean_images_are_told_apart_by_their_bands(rea
     assert "through hp8" in found._repr_html_()
 
 
+@pytest.fixture(scope="module")
+def compared(readers, tmp_path_factory):
+    return compare(readers).save(tmp_path_factory.mktemp("compared"))
+
+
 @pytest.mark.parametrize("screen", [(1280, 720), (390, 700)], ids=["wide", "narrow"])
 def test_the_first_screen_holds_the_main_chart_and_at_most_three_sentences(
-    readers, trained, screen
+    compared, trained, screen
 ):
-    for folder, name in ((compare(readers).save("both"), "band-differences"), (trained, "radius")):
+    for folder, name in ((compared, "band-differences"), (trained, "radius")):
         with opened(folder / "report.html", *screen) as page:
             chart = page.locator(".chart svg").first.bounding_box()
             assert page.locator(f"#{name} svg").bounding_box() == chart
