@@ -1,7 +1,8 @@
 """Any number of runs, each set against the first on the images that the two share.
 
-The largest of many differences is too large by luck. So every test and interval here is corrected
-for all the comparisons that could have been named, and equal models get a sentence that claims a
+A *shift* is where a run differs most from the first: in a band, a corruption or a class. The
+largest of many differences is too large by luck. So a shift's test and interval are corrected for
+all the comparisons that could have been named, and equal models get a sentence that claims a
 difference at most one time in twenty.
 """
 
