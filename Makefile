@@ -68,7 +68,7 @@ lint: $(DEVELOPING) ## Run ruff, mypy and the import rules
 test: $(DEVELOPING) ## Run the tests
 	$(PYTEST) -n 2 --dist worksteal $(value ARGS)
 
-test-slow: $(DEVELOPING) ## Run the slow tests: the demo, real images, two processes, the wheel
+test-slow: $(DEVELOPING) ## Run the slow tests: the demo, real images, signals, two processes, the wheel
 	$(PYTEST) -n 2 --dist worksteal -m slow $(value ARGS)
 
 test-cluster: $(DEVELOPING) ## Run the tests of two nodes, dying peers, parallel studies and sweeps

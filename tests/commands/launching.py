@@ -18,7 +18,7 @@ from lightning_freq.studies.runner import Ending
 from tests import tiny
 
 CHEAP = (
-    *("model.name=test_resnet", "train.epochs=1", "attack.method=none", "eval.bands=lp10"),
+    *("model.name=sprintnet_4", "train.epochs=1", "attack.method=none", "eval.bands=lp10"),
     "eval.gradient_limit=0",
 )
 NETWORK = """

@@ -106,7 +106,7 @@ def test_fine_tuned_weights_remember_the_images_of_their_start(stripes, trained,
     data = copy_of(stripes)
     for file in data.glob("train/*/*"):
         repaint(file)
-    training(data, f"model.checkpoint={trained}")
+    training(data, f"model.checkpoint={trained}", "model.name=test_resnet")
     assert evaluation("run", f"data.path={mixed}")["images"].item() == 12
 
 

@@ -44,6 +44,7 @@ def test_a_sound_array_that_cannot_be_mapped_is_not_called_damaged():
     assert "damaged" not in text
 
 
+@pytest.mark.slow
 def test_a_finished_run_that_is_read_only_prints_its_table(stripes):
     training(stripes)
     subprocess.run(["chmod", "-R", "a-w", "run"], check=True)

@@ -56,7 +56,8 @@ def launch(data, out, *more, fault="", expect=0):
     return log
 
 
-@pytest.mark.parametrize("processes", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("processes", [1, 2])
 def test_a_run_killed_in_a_step_a_save_and_an_attack_ends_bit_identical(stripes, processes):
     devices = f"trainer.devices={processes}"
     launch(stripes, "unbroken", devices)

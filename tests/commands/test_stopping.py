@@ -14,7 +14,7 @@ from lightning_freq.distributed import signals
 from tests import forked, tiny
 from tests.commands.launching import CHEAP, training
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")]
 
 # It sends the signal itself, in the pass that STOP names, and it counts its passes in a file.
 NETWORK = """

@@ -64,7 +64,11 @@ def compared(readers, tmp_path_factory):
     return compare(readers).save(tmp_path_factory.mktemp("compared"))
 
 
-@pytest.mark.parametrize("screen", [(1280, 720), (390, 700)], ids=["wide", "narrow"])
+@pytest.mark.parametrize(
+    "screen",
+    [(1280, 720), pytest.param((390, 700), marks=pytest.mark.slow)],
+    ids=["wide", "narrow"],
+)
 def test_the_first_screen_holds_the_main_chart_and_at_most_three_sentences(
     compared, trained, screen
 ):
