@@ -1,5 +1,7 @@
 """Conditions as tables see them: their families, their order, and their names for people."""
 
+import math
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -35,11 +37,12 @@ class Key(NamedTuple):
     def order(self) -> tuple[Any, ...]:
         family = {CLEAN: (0, ""), ATTACK: (1, ""), CONTROL: (1, "")}.get(self.family)
         bands = band_order(self.band), band_order(self.attack_band)
-        rest = self.norm, self.eps, self.attack, self.steps, self.variant
+        rest = self.norm, self.eps, self.attack, self.steps, _variant_order(self.variant)
         return family or (2, self.family), self.placement, *bands, *rest
 
 
 KEY = list(Key._fields)
+_NUMBER = re.compile(r"-?\d+(\.\d+)?(e-?\d+)?")
 
 
 def keys_of(table: pd.DataFrame) -> list[Key]:
@@ -52,6 +55,12 @@ def band_order(name: str) -> tuple[Any, ...]:
         return 0, Band.parse(name).sort_key
     except InputError:
         return 1, name
+
+
+def _variant_order(variant: str) -> list[tuple[float, str]]:
+    """A perturbation's settings, with numbers by their value: 2 before 16."""
+    parts = variant.split(":")
+    return [(float(part) if _NUMBER.fullmatch(part) else math.inf, part) for part in parts]
 
 
 def sorted_bands(names: Iterable[str]) -> list[str]:

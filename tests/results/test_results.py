@@ -116,3 +116,9 @@ def test_images_that_took_part_in_training_are_counted_everywhere(name, said, ca
     found.print_tables()
     assert said in capsys.readouterr().out
     assert said in found._repr_html_()
+
+
+def test_a_perturbations_settings_are_in_the_order_of_their_numbers():
+    variants = ["-1", "0.5", "2:3", "2:10", "16", "strong"]
+    parts = [rows(first(100), attack="own", family="own", variant=one) for one in variants[::-1]]
+    assert run(rows(first(100)), *parts).of_family("own")["variant"].tolist() == variants
