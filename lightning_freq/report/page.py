@@ -35,6 +35,7 @@ class Finding:
     figure: str
     """The name of the figure that shows it, if any."""
     topic: str
+    """What it is about, such as "attack". A study gives each topic for one group of runs only."""
     is_caveat: bool = False
     """Whether it only qualifies other findings, and so never opens a page."""
 
